@@ -72,7 +72,7 @@ fn main() {
         let fill = |number| {
             let mut slot = feed.reserve(&shape).unwrap();
             slot.view::<&mut [u64]>().unwrap().fill(number);
-            slot.send().unwrap();
+            slot.push().unwrap();
         };
         let pop = || sum(&feed.pop().unwrap().unwrap().view().unwrap());
         let (sender, receiver) = crossbeam_channel::bounded::<Vec<u64>>(capacity);

@@ -47,7 +47,7 @@ fn time<M: FnMut(usize)>(size: usize, enter: impl Fn(usize) -> M + Sync) -> Dura
 fn main() {
     let table = &Rendezvous::new("bench");
     // Waits once before any thread is pinned.
-    (table.round(&0, 0, 2).until(Instant::now()).barrier()).unwrap_err();
+    (table.round(&0, 0, 2).deadline(Instant::now()).barrier()).unwrap_err();
     let sum = |all: &[&usize]| Ok(all.iter().copied().sum::<usize>());
     for size in [2, 8] {
         let barrier = &Barrier::new(size);

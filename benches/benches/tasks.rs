@@ -200,7 +200,7 @@ fn timed(tasks: u64, run: impl FnOnce() -> u64) -> Duration {
 
 fn main() {
     let ours = Pool::builder().build().unwrap();
-    let (spawner, workers) = (ours.spawner(), ours.spawner().workers());
+    let (spawner, workers) = (ours.spawner(), ours.spawner().worker_count());
     let rayon = rayon::ThreadPoolBuilder::new()
         .num_threads(workers)
         .build()

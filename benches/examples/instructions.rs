@@ -82,7 +82,7 @@ fn run(case: &str, spawner: &Spawner) -> Result<Duration> {
             repeat(|| {
                 let mut slot = feed.reserve(&shape)?;
                 slot.view::<&mut [u64]>()?.fill(1);
-                slot.send()?;
+                slot.push()?;
                 feed.pop().map(drop)
             })
         }

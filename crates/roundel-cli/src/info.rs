@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
+use roundel::__private::{CudaDriver, Platform};
 use roundel::Result;
-use roundel::runtime::{CudaDriver, Platform};
 use serde_json::{Value, json};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

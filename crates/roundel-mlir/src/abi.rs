@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use roundel::task::foreign::{Continuation, Object};
+use roundel::__private::foreign::{Continuation, Object};
 use roundel::{Error, ErrorKind, Result};
 
 use crate::default_pool::with_spawner;
@@ -146,7 +146,7 @@ c_interface! {
 
     // LLVM spells it so.
     pub fn mlirAsyncRuntimGetNumWorkerThreads() -> i64 {
-        with_spawner(|spawner| spawner.workers()) as i64
+        with_spawner(|spawner| spawner.worker_count()) as i64
     }
 
     pub fn mlirAsyncRuntimePrintCurrentThreadId() {

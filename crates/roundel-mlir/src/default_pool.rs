@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use roundel::task::{Executor, Job, Pool, Spawner, foreign};
+use roundel::__private::foreign;
+use roundel::__private::prelude::*;
+use roundel::task::{Executor, Job, Pool, Spawner};
 use roundel::{Error, Result};
 
 use crate::{complain, pin};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use roundel::task::foreign::Object;
+use roundel::__private::foreign::Object;
 use roundel::task::{AsyncCell, Token, Value};
 use roundel::{Error, ErrorKind};
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use roundel::__private::prelude::*;
 use roundel::buffer::{Execution, ExternalRef, Input, Output, Usage};
 use roundel::task::Token;
 use roundel::tensor::ArrayShape;

@@ -91,7 +91,7 @@ impl Rendezvous {
         let round = || {
             deadline
                 .into_iter()
-                .fold(table.round(&key, rank, size), Round::until)
+                .fold(table.round(&key, rank, size), Round::deadline)
         };
         blocking(py, || join(round()))?.or_raise(py)
     }
@@ -102,7 +102,8 @@ impl Rendezvous {
     #[new]
     #[pyo3(signature = (name="", *, timeout=600.0, warn_after=30.0))]
     fn new(py: Python<'_>, name: &str, timeout: f64, warn_after: f64) -> PyResult<Self> {
-        let table = roundel::meet::Rendezvous::with_policy(name, policy(py, timeout, warn_after)?);
+        let table =
+            roundel::meet::Rendezvous::with_wait_policy(name, policy(py, timeout, warn_after)?);
         let (table, name) = (Local::new(table), name.to_owned());
         Ok(Self {
             table,

@@ -214,7 +214,8 @@ impl Runtime {
             .0
             .describe("Runtime", |state| match &*lock(state) {
                 State::Open(runtime) => {
-                    let (devices, workers) = (runtime.devices().len(), runtime.spawner().workers());
+                    let (devices, workers) =
+                        (runtime.devices().len(), runtime.spawner().worker_count());
                     format!("devices={devices} workers={workers}")
                 }
                 State::Closed(_) => "closed".to_owned(),

@@ -35,7 +35,7 @@ thread_local! {
 /// A wait for a cell can be interrupted only if it has a deadline: see [`deadline_or_forever`].
 #[inline]
 pub(crate) fn blocking<T: Send>(py: Python<'_>, call: impl Send + FnOnce() -> T) -> PyResult<T> {
-    let outcome = py.detach(|| roundel::interruptible(handler_has_raised, call));
+    let outcome = py.detach(|| roundel::__private::interruptible(handler_has_raised, call));
     RAISED.take().map_or(Ok(outcome), Err)
 }
 

@@ -17,6 +17,10 @@
 //! Nothing hangs in silence. A failure is an [`Error`] that names the ranks at fault, and a wait for
 //! another rank warns and then fails as its [`WaitPolicy`] says. Start with [`runtime`].
 
+#[cfg(not(roundel_loom))]
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
 pub mod buffer;
 #[cfg(not(roundel_loom))]
 pub mod collective;
@@ -42,6 +46,4 @@ pub use feed::Feed;
 #[cfg(not(roundel_loom))]
 pub use runtime::{Replica, Runtime};
 pub use tensor::{DType, Reduce, Shape};
-#[doc(hidden)]
-pub use trace::hold_trace;
-pub use wait::{WaitPolicy, Warning, interruptible};
+pub use wait::{WaitPolicy, Warning};

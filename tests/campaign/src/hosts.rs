@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
 
+use roundel::__private::network::{Network, Packet, Port};
+use roundel::__private::prelude::*;
 use roundel::Result;
-use roundel::collective::{Communicator, CommunicatorBuilder, Network, Packet, Port};
+use roundel::collective::{Communicator, CommunicatorBuilder};
 
 /// Delivers on the sender's thread.
 #[derive(Clone)]

@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use roundel::__private::prelude::*;
 use roundel::collective::{Communicator, CommunicatorBuilder, JobId};
 use roundel::task::Pool;
 use roundel::{Result, WaitPolicy};

@@ -35,7 +35,7 @@ pub(crate) struct Options {
     pub(super) join: bool,
 
     /// How many ranks take part
-    #[arg(long, default_value_t = 2, value_parser = count(Communicator::MAX_SIZE as u64))]
+    #[arg(long, default_value_t = 2, value_parser = count(Communicator::MAX_THREADS as u64))]
     pub(super) ranks: usize,
 
     /// Bytes in a rank's larger buffer, with K, M or G for powers of 1024

@@ -148,7 +148,7 @@ impl Tensor {
     /// Converts `values`, which are the dimensions or the strides.
     fn list<T>(&self, values: *const i64, convert: impl Fn(i64) -> Option<T>) -> Option<Vec<T>> {
         let rank = usize::try_from(self.rank).ok()?;
-        if rank > ArrayShape::MAX_RANK || rank > 0 && values.is_null() {
+        if rank > ArrayShape::MAX_DIMS || rank > 0 && values.is_null() {
             return None;
         }
         // SAFETY: the producer gives one value for each dimension.

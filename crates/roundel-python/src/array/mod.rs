@@ -14,7 +14,8 @@ use pyo3::exceptions::{PyBufferError, PyException};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyMemoryView, PyTuple};
-use roundel::tensor::{ArrayShape, StridedView};
+use roundel::__private::StridedView;
+use roundel::tensor::ArrayShape;
 use roundel::{Error, ErrorKind, Result};
 
 use crate::buffer::Buffer;

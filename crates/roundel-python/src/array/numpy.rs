@@ -11,6 +11,7 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyTuple, PyType};
+use roundel::__private::prelude::*;
 use roundel::tensor::ArrayShape;
 
 use super::{Array, dtype, dtype_of};
@@ -155,7 +156,7 @@ unsafe fn make<'py>(
     let descriptor = dtype::descriptor(py, shape.dtype())?.clone().into_ptr();
     let (class, rank, dims) = (
         ndarray.as_ptr(),
-        shape.rank() as c_int,
+        shape.dims().len() as c_int,
         shape.dims().as_ptr(),
     );
     // SAFETY: sizes fit an `isize`. The call takes the descriptor's reference, and gives a new one.

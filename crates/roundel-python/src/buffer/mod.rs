@@ -5,6 +5,7 @@ mod protocol;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
+use roundel::__private::prelude::*;
 use roundel::buffer::{ExternalRef, Usage};
 use roundel::tensor::ArrayShape;
 
@@ -151,7 +152,7 @@ impl Buffer {
     /// The number of dimensions.
     #[getter]
     fn ndim(&self) -> usize {
-        self.array.rank()
+        self.array.dims().len()
     }
 
     /// The number of elements.
@@ -280,7 +281,7 @@ impl Buffer {
             let bytes = unsafe { &*bytes };
             let copy = copying(py, bytes.len(), || device.copy_from(bytes)?.release());
             let mut copy = copy.or_raise(py)?.unwrap_or_default();
-            export.data = copy.host_bytes_mut().unwrap_or_default().as_mut_ptr();
+            export.data = copy.as_bytes_mut().unwrap_or_default().as_mut_ptr();
             export.keeper = Box::new(copy);
         }
         export.into_capsule(py, versioned)

@@ -141,7 +141,7 @@ fn describe(owner: &Bound<'_, PyAny>, flags: c_int) -> PyResult<View> {
             INTERRUPT.set(Some((error.clone_ref(py), from_ref(buffer).addr())));
         }
     })?;
-    let (rank, item_size) = (array.rank(), array.dtype().host_bytes() as isize);
+    let (rank, item_size) = (array.dims().len(), array.dtype().host_bytes() as isize);
     let sizes = array.dims().iter().map(|&size| size as isize);
     let strides = (1..=rank).map(|axis| sizes.clone().skip(axis).product::<isize>() * item_size);
     let lent = Box::new(Lent {

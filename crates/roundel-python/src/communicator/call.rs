@@ -1,6 +1,7 @@
 //! From the arguments of a collective to its memory, and from there to its end.
 
 use pyo3::prelude::*;
+use roundel::__private::prelude::*;
 use roundel::collective::Op;
 use roundel::tensor::ArrayShape;
 use roundel::{Communicator, Result};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use roundel::__private::prelude::*;
 use roundel::collective::{Op, Route};
 use roundel::{Communicator, Reduce};
 
@@ -98,7 +99,7 @@ impl Collectives {
         check_not_reentered(&self.comm).or_raise(py)?;
         let (op, handle) = (request.op_for(input.array()), input.handle(py)?);
         let result = py
-            .detach(|| self.comm.start_buffer(&op, handle))
+            .detach(|| self.comm.run_buffer(&op, handle))
             .or_raise(py)?;
         let ready = result.ready().or_raise(py)?;
         let result = input.sibling(py, result)?.unbind();

@@ -4,6 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
+use roundel::__private::prelude::*;
 use roundel::device::cuda::{DeviceArray, Stream};
 
 use crate::array::dlpack::{Export, Place};

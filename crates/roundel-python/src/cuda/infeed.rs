@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use roundel::__private::prelude::*;
 use roundel::feed::Slot;
 use roundel::{Buffer, Result, Shape};
 
@@ -48,7 +49,7 @@ impl Uploads {
             }
         }
         lock(&self.layouts).insert(ticket, layout);
-        (slot.send()).inspect_err(|_| drop(lock(&self.layouts).remove(&ticket)))
+        (slot.push()).inspect_err(|_| drop(lock(&self.layouts).remove(&ticket)))
     }
 
     /// The layout and the leaves of an item that has been received.

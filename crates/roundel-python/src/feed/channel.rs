@@ -107,7 +107,7 @@ impl Channel {
         }
         let mut slot = self.reserve(layout, &layout.shape, patience)?;
         layout.write(slot.output().into_bytes()?, fill);
-        slot.send()
+        slot.push()
     }
 
     #[inline]

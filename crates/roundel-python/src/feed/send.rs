@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use roundel::__private::prelude::*;
 use roundel::Result;
 use roundel::buffer::Usage;
 use roundel::task::Token;
@@ -62,7 +63,7 @@ fn send_later(
     let slot = channel.reserve(&layout, &layout.shape, patience)?;
     let (item, mut writer) = channel.feed().device().allocate(&layout.shape)?;
     layout.write(writer.output()?.into_bytes()?, fill);
-    slot.send_buffer(&item)?;
+    slot.push_buffer(&item)?;
     let defined = Token::all(pending.iter().map(|(_, usage)| usage.token()));
     defined.on_ready(move |outcome| {
         let copied = outcome.and_then(|()| {

@@ -101,7 +101,7 @@ impl<'py> Flattener<'_, 'py> {
             Ok(())
         } else {
             let shape = (self.visit)(node)?;
-            self.start(ARRAY, shape.rank());
+            self.start(ARRAY, shape.dims().len());
             self.words.push(shape.dtype() as u64);
             (self.words).extend(shape.dims().iter().map(|&size| size as u64));
             Ok(())

@@ -138,7 +138,7 @@ impl Port {
             return Err(interrupted());
         }
         WATCHED.set((self.number, interrupts));
-        let outcome = roundel::interruptible(should_stop, body);
+        let outcome = roundel::__private::interruptible(should_stop, body);
         let stopped = STOPPED.take();
         outcome.map_err(|error| stopped.unwrap_or(error))
     }

@@ -1,5 +1,6 @@
 //! One collective with its tensors: checks that they fit together, and runs or starts it.
 
+use roundel::__private::prelude::*;
 use roundel::collective::Op;
 use roundel::task::Token;
 use roundel::{Communicator, DType, Error, ErrorKind, Result};

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
+use roundel::__private::prelude::*;
 use roundel::collective::{Route, SharedSlice};
 use roundel::{Communicator, Error, ErrorKind, Result};
 

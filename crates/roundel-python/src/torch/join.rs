@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use roundel::__private::prelude::*;
 use roundel::{Communicator, Result, WaitPolicy};
 
 use super::wire::Wire;

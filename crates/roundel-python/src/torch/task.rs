@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use roundel::__private::prelude::*;
 use roundel::task::{AsyncCell, Token};
 use roundel::{Communicator, Error, ErrorKind, Result};
 

@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 use pyo3::{ffi, intern};
-use roundel::tensor::{ArrayShape, StridedView};
+use roundel::__private::StridedView;
+use roundel::tensor::ArrayShape;
 use roundel::{DType, Error, ErrorKind, Result};
 
 use crate::array::dlpack::{HOST, Tensor as Description};

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use pyo3::prelude::*;
-use roundel::collective::{Network, Packet, Port, Room};
+use roundel::__private::network::{Network, Packet, Port, Room};
 use roundel::{Error, ErrorKind, Result};
 
 use crate::lock;

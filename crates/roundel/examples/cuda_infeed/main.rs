@@ -64,7 +64,7 @@ fn load_batches(infeed: &Feed) -> Result<()> {
         for (index, value) in slot.view::<&mut [f32]>()?.iter_mut().enumerate() {
             *value = (step + index) as f32;
         }
-        slot.send()?;
+        slot.push()?;
     }
     Ok(())
 }

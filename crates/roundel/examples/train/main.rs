@@ -104,7 +104,7 @@ fn load(infeed: &Feed, rank: usize, data: &Dataset, plan: Plan) -> Result<()> {
         let mut slot = infeed.reserve(&shape)?;
         let (x, y) = slot.view::<(&mut [f32], &mut [u32])>()?;
         loader.fill(step, rank, x, y);
-        slot.send()?;
+        slot.push()?;
     }
     Ok(())
 }
@@ -146,7 +146,7 @@ fn train(flags: &Flags) -> Result<Option<Report>> {
         rows,
         batch,
         epochs: flags.epochs.get(),
-        replicas: runtime.replicas(),
+        replicas: runtime.replica_count(),
         seed: flags.seed,
     };
 

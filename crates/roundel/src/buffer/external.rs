@@ -32,7 +32,7 @@ impl Usage {
     /// Pins the memory, for a reader that turns out not to know when it will end.
     ///
     /// A donation or a release that is already waiting for this usage fails.
-    pub fn pin(&self) -> ExternalRef {
+    pub(crate) fn pin(&self) -> ExternalRef {
         self.0.pin_late();
         ExternalRef(Usage(self.0.clone()))
     }

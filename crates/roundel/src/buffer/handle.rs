@@ -127,9 +127,9 @@ impl Buffer {
     /// Invalidates the handle and takes the memory, once the writer and all usages have ended.
     ///
     /// Fails with the writer's error, or else the first that a usage reported.
-    /// Otherwise it is as [`release_async`](Self::release_async).
+    /// Otherwise it is as [`start_release`](Self::start_release).
     pub fn release(&self) -> Result<Option<Memory>> {
-        let waited = self.release_async()?.map(Pending::wait).transpose();
+        let waited = self.start_release()?.map(Pending::wait).transpose();
         waited.map_err(|Returned { error, .. }| error)
     }
 
@@ -137,7 +137,7 @@ impl Buffer {
     ///
     /// Gives `None` if the buffer is gone already. A tuple, an open donation or a live external
     /// reference is an error, and the handle stays valid.
-    pub fn release_async(&self) -> Result<Option<Pending<Memory>>> {
+    pub fn start_release(&self) -> Result<Option<Pending<Memory>>> {
         let taken = self.as_array().and_then(|_| self.take_storage(RELEASED));
         let storage = match taken {
             Ok(storage) => storage,

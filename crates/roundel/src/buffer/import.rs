@@ -9,7 +9,8 @@ use super::{Buffer, access};
 use crate::device::{Device, Fill, Memory, MemorySpace, Share};
 use crate::error::{Error, Result, Returned};
 use crate::task::{Loan, Pending, Token};
-use crate::tensor::{ArrayShape, DType, Element, Shape, StridedView};
+use crate::tensor::strided::StridedView;
+use crate::tensor::{ArrayShape, DType, Element, Shape};
 use crate::trace::{self, Event};
 
 /// The alignment that host memory needs in order to be shared.
@@ -20,7 +21,7 @@ const SHARE_ALIGNMENT: usize = 16;
 /// | mode | the data | it is handed back |
 /// |---|---|---|
 /// | [`copy`](Self::copy) | is copied during the call | on return |
-/// | [`copy_async`](Self::copy_async) | is copied in the background | after the copy |
+/// | [`start_copy`](Self::start_copy) | is copied in the background | after the copy |
 /// | [`share`](Self::share) | becomes the buffer's memory, and is never written | when that is freed |
 /// | [`share_mut`](Self::share_mut) | becomes the buffer's memory, and a donation writes it | when that is freed |
 ///
@@ -139,12 +140,12 @@ impl Import<'_> {
     }
 
     /// Allocates the buffer now, and copies `data` into it in the background.
-    pub fn copy_async<T: Element, M: AsRef<[T]> + Send + 'static>(
+    pub fn start_copy<T: Element, M: AsRef<[T]> + Send + 'static>(
         self,
         data: M,
     ) -> Result<Imported<M>, Returned<M>> {
         lend(data, |loan| {
-            self.start_copy(T::DTYPE, Share::read_only(loan))
+            self.copy_in_background(T::DTYPE, Share::read_only(loan))
         })
     }
 
@@ -168,7 +169,7 @@ impl Import<'_> {
         })
     }
 
-    fn start_copy(&self, dtype: DType, data: Share) -> Result<(Buffer, Placement)> {
+    fn copy_in_background(&self, dtype: DType, data: Share) -> Result<(Buffer, Placement)> {
         let plan = self.plan(dtype, data.bytes().len())?;
         let memory = PerLeaf::from_buf([plan.allocate(self.device)?]);
         let origin = Origin::Claimed(Ok(memory));

@@ -129,29 +129,29 @@ impl Buffer {
     /// Starts copying the array's real elements into `destination`, which must hold exactly that many.
     ///
     /// This never waits for the data. The result hands `destination` back, with any error.
-    pub fn read_into<T: Element, M: AsMut<[T]> + Send + 'static>(
+    pub fn start_read<T: Element, M: AsMut<[T]> + Send + 'static>(
         &self,
         destination: M,
     ) -> Pending<M> {
-        self.start_read(destination, Form::Elements(T::DTYPE))
+        self.read_in_background(destination, Form::Elements(T::DTYPE))
     }
 
-    /// As [`read_into`](Self::read_into), for any element type, and for tuples, whose leaves follow
+    /// As [`start_read`](Self::start_read), for any element type, and for tuples, whose leaves follow
     /// one another without padding.
-    pub fn read_bytes_into<M: AsMut<[u8]> + Send + 'static>(&self, destination: M) -> Pending<M> {
-        self.start_read(destination, Form::Bytes)
+    pub fn start_read_bytes<M: AsMut<[u8]> + Send + 'static>(&self, destination: M) -> Pending<M> {
+        self.read_in_background(destination, Form::Bytes)
     }
 
     /// Starts filling `destination` from the array's stored form, beginning `offset` bytes in.
-    pub fn read_raw_into<M: AsMut<[u8]> + Send + 'static>(
+    pub fn start_read_raw<M: AsMut<[u8]> + Send + 'static>(
         &self,
         offset: usize,
         destination: M,
     ) -> Pending<M> {
-        self.start_read(destination, Form::Raw { offset })
+        self.read_in_background(destination, Form::Raw { offset })
     }
 
-    fn start_read<T: Element, M: AsMut<[T]> + Send + 'static>(
+    fn read_in_background<T: Element, M: AsMut<[T]> + Send + 'static>(
         &self,
         destination: M,
         form: Form,

@@ -41,7 +41,7 @@ impl Usage {
     }
 
     /// As [`wait_until`](Self::wait_until), but on a GPU only until a stream can wait for the data.
-    pub fn wait_until_enqueued(&self, deadline: Instant) -> Result<()> {
+    pub(crate) fn wait_until_enqueued(&self, deadline: Instant) -> Result<()> {
         self.0.check_can_be_defined()?;
         self.defined().wait_until(deadline)
     }

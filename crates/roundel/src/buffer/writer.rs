@@ -139,7 +139,7 @@ impl Device {
 
     pub(super) fn allocate_array(&self, array: &ArrayShape, fill: Fill) -> Result<Memory> {
         let mut memory = Memory::allocate(self, array.stored_bytes(), fill)?;
-        if let Some(stored) = memory.host_bytes_mut() {
+        if let Some(stored) = memory.as_bytes_mut() {
             array.write_sizes(stored, array.dims())?;
         }
         Ok(memory)

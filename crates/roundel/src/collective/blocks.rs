@@ -24,6 +24,7 @@ impl Communicator {
     /// The call is uneven, and its counts are the slices' lengths.
     ///
     /// ```
+    /// use roundel::__private::prelude::*;
     /// use roundel::collective::{Communicator, Op};
     ///
     /// let ranks = Communicator::threads(2)?;
@@ -34,7 +35,7 @@ impl Communicator {
     /// other.wait()?;
     /// # Ok::<(), roundel::Error>(())
     /// ```
-    pub fn run_blocks<T, I, O>(&self, op: &Op, inputs: &[I], outputs: &mut [O]) -> Result<()>
+    pub(crate) fn run_blocks<T, I, O>(&self, op: &Op, inputs: &[I], outputs: &mut [O]) -> Result<()>
     where
         T: Element,
         I: AsRef<[T]>,
@@ -48,7 +49,7 @@ impl Communicator {
     }
 
     /// Starts what [`run_blocks`](Self::run_blocks) does.
-    pub fn start_blocks<T, I, O>(
+    pub(crate) fn start_blocks<T, I, O>(
         &self,
         op: &Op,
         inputs: Vec<I>,

@@ -25,7 +25,7 @@ impl Communicator {
     /// each rank of an uneven scatter gives all the counts.
     ///
     /// The buffers of a GPU are staged through its pinned memory.
-    pub fn start_buffer(&self, op: &Op, input: &Buffer) -> Result<Buffer> {
+    pub fn run_buffer(&self, op: &Op, input: &Buffer) -> Result<Buffer> {
         self.start_buffers(Request::Collective(op.clone()), || {
             let shape = result_shape(op, static_array(input.shape())?, self.rank(), self.size())?;
             let usage = input.usage()?.on_host()?;
@@ -37,8 +37,8 @@ impl Communicator {
     /// Starts an all-reduce, a reduce or a broadcast in the memory of `data`, which is donated.
     ///
     /// It starts once the earlier readers of `data` are done. Otherwise it is as
-    /// [`start_buffer`](Self::start_buffer).
-    pub fn start_buffer_in_place(&self, op: &Op, data: Buffer) -> Result<Buffer, Returned<Buffer>> {
+    /// [`run_buffer`](Self::run_buffer).
+    pub fn run_buffer_in_place(&self, op: &Op, data: Buffer) -> Result<Buffer, Returned<Buffer>> {
         let started = self.start_buffers(Request::Collective(op.clone()), || {
             static_array(data.shape())?;
             let (result, writer) = donate(&data)?;
@@ -47,13 +47,13 @@ impl Communicator {
         started.map_err(|error| Returned::new(error, data))
     }
 
-    /// Starts [`Op::all_reduce`] [in place](Self::start_buffer_in_place).
+    /// Starts [`Op::all_reduce`] [in place](Self::run_buffer_in_place).
     pub fn all_reduce_buffer(
         &self,
         data: Buffer,
         reduce: Reduce,
     ) -> Result<Buffer, Returned<Buffer>> {
-        self.start_buffer_in_place(&Op::all_reduce(reduce), data)
+        self.run_buffer_in_place(&Op::all_reduce(reduce), data)
     }
 
     /// Starts a [send](Self::send) of `data`. If that buffer fails, so does the matching receive.
@@ -81,9 +81,9 @@ impl Communicator {
         })
     }
 
-    /// The shape of what `op` gives this rank for `input`, as [`start_buffer`](Self::start_buffer)
+    /// The shape of what `op` gives this rank for `input`, as [`run_buffer`](Self::run_buffer)
     /// describes it.
-    pub fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> {
+    pub(crate) fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> {
         result_shape(op, input, self.rank(), self.size())
     }
 

@@ -44,21 +44,21 @@ impl CommunicatorBuilder {
     /// Has inputs of up to `bytes` copied through the group's staging area. Larger ones are used in
     /// place, which saves the copy and costs one more meeting of the ranks. Results are the same.
     /// The default depends on whether each rank has a core.
-    pub fn staging_limit(mut self, bytes: usize) -> Self {
+    pub(crate) fn staging_limit(mut self, bytes: usize) -> Self {
         self.staging_limit = Some(bytes);
         self
     }
 
     /// Has [`join_hosts`](Self::join_hosts) treat ranks with different labels as if they were on
     /// different hosts. This is for trying a program, or an engine, on one machine.
-    pub fn host_label(mut self, label: u64) -> Self {
+    pub(crate) fn host_label(mut self, label: u64) -> Self {
         self.host_label = label;
         self
     }
 
     /// Makes a group for `size` threads of this process, and returns its ranks in order.
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
-        let most = Communicator::MAX_SIZE;
+        let most = Communicator::MAX_THREADS;
         if !(1..=most).contains(&size) {
             return Err(Error::invalid(format!(
                 "expected 1 to {most} ranks, found {size}"
@@ -73,7 +73,7 @@ impl CommunicatorBuilder {
 
 impl Communicator {
     /// The most ranks that a group of threads can have.
-    pub const MAX_SIZE: usize = 4096;
+    pub const MAX_THREADS: usize = 4096;
 
     pub(super) fn new(
         engine: Arc<Engine>,
@@ -106,16 +106,17 @@ impl Communicator {
     }
 
     /// The number of hosts that the group's ranks are on.
-    pub fn hosts(&self) -> usize {
+    pub fn host_count(&self) -> usize {
         (self.engine.link.hosts.as_ref()).map_or(1, |hosts| hosts.roster.hosts())
     }
 
-    /// The host that `rank` is on. Hosts are numbered from 0, in the order of their first ranks.
-    ///
-    /// # Panics
-    /// If the group has no such rank.
-    pub fn host_of(&self, rank: usize) -> usize {
-        assert!(rank < self.size(), "the group has no rank {rank}");
+    /// The host that `rank` is on, or `None` if the group has no such rank. Hosts are numbered from
+    /// 0, in the order of their first ranks.
+    pub fn host_of(&self, rank: usize) -> Option<usize> {
+        (rank < self.size()).then(|| self.host_of_member(rank))
+    }
+
+    pub(super) fn host_of_member(&self, rank: usize) -> usize {
         (self.engine.link.hosts.as_ref()).map_or(0, |hosts| hosts.roster.host_of(rank))
     }
 

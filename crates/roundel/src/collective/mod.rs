@@ -46,7 +46,7 @@ mod engine;
 mod family;
 mod fork;
 mod header;
-mod hosts;
+pub(crate) mod hosts;
 mod job_id;
 mod join;
 mod launcher;
@@ -66,7 +66,6 @@ mod transport;
 mod unload;
 
 pub use communicator::{Communicator, CommunicatorBuilder};
-pub use hosts::{Activity, Network, Packet, Port, Room};
 pub use job_id::JobId;
 pub use mail::{Received, Route};
 pub use op::Op;

@@ -86,20 +86,20 @@ impl Communicator {
     /// group stays usable. This is for arguments that cannot be made into slices.
     ///
     /// It returns at once. The token fails when the other ranks have been told.
-    pub fn refuse(&self, op: &Op, cause: Error) -> Token {
+    pub(crate) fn refuse(&self, op: &Op, cause: Error) -> Token {
         let refusal = |_: &mut ()| (Request::Collective(op.clone()), Err(cause));
         self.start_described((), refusal, |_, _| ()).token().clone()
     }
 
     /// Advances this rank's started calls on this thread until `token` resolves, for `limit` at
     /// most. It spins, which spares a small call the waking of another thread: keep the limit short.
-    pub fn hasten(&self, token: &Token, limit: Duration) {
+    pub(crate) fn hasten(&self, token: &Token, limit: Duration) {
         self.engine.hasten(token, limit);
     }
 
     /// The ranks that this rank's current collective is waiting for. They may be arriving, so this
     /// is for messages. Other hosts have to be asked, which takes a second if one is lost.
-    pub fn missing_ranks(&self) -> Vec<usize> {
+    pub(crate) fn missing_ranks(&self) -> Vec<usize> {
         let link = &self.engine.link;
         match &link.hosts {
             Some(hosts) if hosts.is_in_collective(link) => hosts.culprits(link).0,

@@ -19,9 +19,9 @@ impl Communicator {
     pub(crate) fn subdivide(&self, count: usize) -> Result<Subdivision<'_>> {
         let mut counts = vec![0; self.size()];
         self.all_gather(&[count as u32], &mut counts)?;
-        let mut on_host = vec![0; self.hosts()];
+        let mut on_host = vec![0; self.host_count()];
         for (rank, &count) in counts.iter().enumerate() {
-            on_host[self.host_of(rank)] += count as usize;
+            on_host[self.host_of_member(rank)] += count as usize;
         }
         let limits = [
             (

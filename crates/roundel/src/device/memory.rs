@@ -124,7 +124,7 @@ impl Memory {
 
     /// Puts a copy on `device` in the place of memory that may not be written.
     pub(crate) fn make_writable(&mut self, device: &Device) -> Result<()> {
-        if matches!(self.0, Source::Shared(_)) && self.host_bytes_mut().is_none() {
+        if matches!(self.0, Source::Shared(_)) && self.as_bytes_mut().is_none() {
             let mut copy = Self::allocate(device, self.len(), Fill::Any)?;
             copy.bytes_mut().copy_from_slice(self.bytes());
             *self = copy;
@@ -187,12 +187,12 @@ impl Memory {
     }
 
     /// The bytes as they are stored, if the host can address them.
-    pub fn host_bytes(&self) -> Option<&[u8]> {
+    pub fn as_bytes(&self) -> Option<&[u8]> {
         self.space().is_host_addressable().then(|| self.bytes())
     }
 
     /// The bytes as they are stored, if the host can address them and they are not a read-only share.
-    pub fn host_bytes_mut(&mut self) -> Option<&mut [u8]> {
+    pub fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
         match &mut self.0 {
             Source::Empty => Some(&mut []),
             Source::Pooled { block, len, .. } => Some(&mut block[..*len]),
@@ -225,7 +225,7 @@ impl Memory {
 
     /// The bytes of memory that was just allocated, or has been through [`Self::make_writable`].
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        self.host_bytes_mut()
+        self.as_bytes_mut()
             .expect("a writer holds only writable memory")
     }
 }

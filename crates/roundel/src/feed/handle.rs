@@ -114,7 +114,7 @@ impl Feed {
     }
 
     /// Waits for room, but not for the buffer's data, and sends a copy of `buffer`.
-    /// See [`Slot::send_buffer`].
+    /// See [`Slot::push_buffer`].
     pub fn push(&self, buffer: &Buffer) -> Result<()> {
         self.send_buffer(buffer, Patience::Policy)
     }

@@ -19,7 +19,7 @@
 //!         for step in 0..10 {
 //!             let mut slot = loader.reserve(&batch)?;
 //!             slot.view::<&mut [f32]>()?.fill(step as f32);
-//!             slot.send()?;
+//!             slot.push()?;
 //!         }
 //!         Ok(())
 //!     })

@@ -90,7 +90,7 @@ impl<'a> Slot<'a> {
     ///
     /// A GPU's infeed starts the upload, and fails if the GPU has no room for the item.
     #[inline]
-    pub fn send(mut self) -> Result<()> {
+    pub fn push(mut self) -> Result<()> {
         if let Some(gpu) = &self.queue.settings.upload_to {
             return self.send_to(gpu);
         }
@@ -105,7 +105,7 @@ impl<'a> Slot<'a> {
     /// The item takes its place in the queue now, and is copied when the buffer is defined. If the
     /// buffer fails, the receiver gets the error in its place. The caller may delete or donate the
     /// buffer at once.
-    pub fn send_buffer(self, buffer: &Buffer) -> Result<()> {
+    pub fn push_buffer(self, buffer: &Buffer) -> Result<()> {
         let (expected, found) = (self.shape, buffer.shape());
         if expected != found {
             return Err(Error::invalid(format!(
@@ -131,7 +131,7 @@ impl<'a> Slot<'a> {
         }
         if let (false, Some(Ok(()))) = (usage.is_on_gpu(), usage.defined().try_get()) {
             copy(&usage, self.output())?;
-            return self.send();
+            return self.push();
         }
         let (mut loan, copied) = Pending::new(self.leaves.take());
         self.send_parcel(Content::Awaited(copied))?;
@@ -166,7 +166,7 @@ impl<'a> Slot<'a> {
         let span = trace::span(|| Event::copy("copy to a feed", host.len()));
         array.pack(host, self.output().into_bytes()?);
         drop(span);
-        self.send()
+        self.push()
     }
 
     #[cold]

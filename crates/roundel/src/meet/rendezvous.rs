@@ -55,11 +55,11 @@ impl fmt::Debug for KeyText {
 impl<K> Rendezvous<K> {
     /// An empty table with the default [`WaitPolicy`]. The name appears only in messages.
     pub fn new(name: impl Into<String>) -> Self {
-        Self::with_policy(name, WaitPolicy::default())
+        Self::with_wait_policy(name, WaitPolicy::default())
     }
 
     /// An empty table whose rounds warn and fail as `policy` says.
-    pub fn with_policy(name: impl Into<String>, policy: WaitPolicy) -> Self {
+    pub fn with_wait_policy(name: impl Into<String>, policy: WaitPolicy) -> Self {
         Self(Arc::new(Table {
             name: name.into(),
             policy,
@@ -134,7 +134,7 @@ impl<K: Hash + Eq + fmt::Debug + Sync> Rendezvous<K> {
         size: usize,
         deadline: Instant,
     ) -> Result<Standing> {
-        self.stand(self.round(key, rank, size).until(deadline))
+        self.stand(self.round(key, rank, size).deadline(deadline))
     }
 
     fn stand(&self, round: Round<'_, K>) -> Result<Standing> {

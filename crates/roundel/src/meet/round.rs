@@ -57,7 +57,7 @@ impl<K: Eq + Sync> Round<'_, K> {
     /// The first to give up fails the round for all who have joined, with [`ErrorKind::Timeout`] and
     /// the missing ranks, and frees the key. Once everyone has arrived nobody gives up, because the
     /// leader is reading their values.
-    pub fn until(self, deadline: Instant) -> Self {
+    pub fn deadline(self, deadline: Instant) -> Self {
         let deadline = Some(deadline);
         Self { deadline, ..self }
     }

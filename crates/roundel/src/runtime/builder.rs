@@ -30,7 +30,7 @@ impl RuntimeBuilder {
 
     /// Makes the devices these GPUs, as the driver numbers them, in place of CPU devices.
     pub fn cuda_devices(mut self, ordinals: impl IntoIterator<Item = usize>) -> Self {
-        let one_too_many = Communicator::MAX_SIZE + 1;
+        let one_too_many = Communicator::MAX_THREADS + 1;
         self.gpus = Some(ordinals.into_iter().take(one_too_many).collect());
         self
     }
@@ -56,8 +56,8 @@ impl RuntimeBuilder {
     }
 
     /// Limits the bytes in use on each device. By default there is no limit.
-    pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.memory_limit = Some(bytes);
+    pub fn memory_limit(mut self, bytes: impl Into<Option<usize>>) -> Self {
+        self.memory_limit = bytes.into();
         self
     }
 
@@ -92,7 +92,7 @@ impl RuntimeBuilder {
             (None, Some(gpus)) => gpus.len(),
             (count, None) => count.unwrap_or(1),
         };
-        let most = Communicator::MAX_SIZE;
+        let most = Communicator::MAX_THREADS;
         if !(1..=most).contains(&count) {
             return Err(Error::invalid(format!(
                 "expected 1 to {most} devices, found {count}"

@@ -63,7 +63,7 @@ impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle")
             .field("devices", &self.devices())
-            .field("workers", &self.spawner().workers())
+            .field("workers", &self.spawner().worker_count())
             .finish()
     }
 }

@@ -26,7 +26,7 @@ mod builder;
 mod feeds;
 mod handle;
 mod job;
-mod platform;
+pub(crate) mod platform;
 mod replica;
 mod spmd;
 mod status;
@@ -38,7 +38,6 @@ pub use builder::RuntimeBuilder;
 use feeds::Feeds;
 pub use handle::Handle;
 use job::Job;
-pub use platform::{CudaDriver, MpiLibrary, Platform};
 pub use replica::Replica;
 pub use status::RuntimeStatus;
 
@@ -78,7 +77,7 @@ impl Runtime {
 
     /// How many replicas [`spmd`](Self::spmd) runs, over all processes of the
     /// [job](RuntimeBuilder::join_job).
-    pub fn replicas(&self) -> usize {
+    pub fn replica_count(&self) -> usize {
         self.job.as_ref().map_or(self.devices().len(), Job::size)
     }
 

@@ -33,7 +33,7 @@ pub trait Executor: Send + Sync + 'static {
     fn execute(&self, job: Job);
 
     /// How many jobs can run at once. Callers divide their work by it.
-    fn workers(&self) -> usize {
+    fn worker_count(&self) -> usize {
         1
     }
 }

@@ -24,8 +24,7 @@ mod core;
 mod current;
 mod executor;
 #[cfg(not(roundel_loom))]
-#[doc(hidden)]
-pub mod foreign;
+pub(crate) mod foreign;
 mod fork;
 mod group;
 #[cfg(all(test, roundel_loom))]

@@ -47,9 +47,8 @@ impl Spawner {
     }
 
     /// Lets `look` see the current spawner, which saves cloning it.
-    #[doc(hidden)]
     #[inline]
-    pub fn with_current<T>(look: impl FnOnce(Option<&Self>) -> T) -> T {
+    pub(crate) fn with_current<T>(look: impl FnOnce(Option<&Self>) -> T) -> T {
         current::with(look)
     }
 
@@ -60,10 +59,10 @@ impl Spawner {
     }
 
     /// How many tasks run at once: the pool's configured size, or what the executor says. At least 1.
-    pub fn workers(&self) -> usize {
+    pub fn worker_count(&self) -> usize {
         match &self.0.backend {
-            Backend::Pool(pool) => pool.workers(),
-            Backend::Custom(executor) => executor.workers().max(1),
+            Backend::Pool(pool) => pool.worker_count(),
+            Backend::Custom(executor) => executor.worker_count().max(1),
         }
     }
 
@@ -163,7 +162,9 @@ impl Spawner {
 
 impl fmt::Debug for Spawner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Spawner").field("workers", &self.workers())).finish_non_exhaustive()
+        (f.debug_struct("Spawner")
+            .field("workers", &self.worker_count()))
+        .finish_non_exhaustive()
     }
 }
 

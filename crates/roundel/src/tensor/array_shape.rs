@@ -39,9 +39,9 @@ enum Dims {
 
 impl ArrayShape {
     /// The most dimensions that an array can have.
-    pub const MAX_RANK: usize = 64;
+    pub const MAX_DIMS: usize = 64;
     /// The most bytes that an array can take on the host. Dimensions of zero count as one here.
-    pub const MAX_BYTES: usize = isize::MAX as usize - Self::MAX_RANK * SIZE_BYTES;
+    pub const MAX_BYTES: usize = isize::MAX as usize - Self::MAX_DIMS * SIZE_BYTES;
 
     /// An array of `T`. With no dimensions it is a scalar.
     pub fn of<T: Element>(dims: impl AsRef<[usize]>) -> Result<Self> {
@@ -55,7 +55,7 @@ impl ArrayShape {
 
     fn checked(dtype: DType, dims: &[usize]) -> Result<Self> {
         let rank = dims.len();
-        if rank > Self::MAX_RANK {
+        if rank > Self::MAX_DIMS {
             return Err(too_many_dimensions());
         }
         let bytes = (dims.iter()).try_fold(dtype.host_bytes(), |bytes, &dim| {
@@ -123,7 +123,7 @@ impl ArrayShape {
 
     /// The number of dimensions.
     #[inline]
-    pub fn rank(&self) -> usize {
+    pub(crate) fn rank(&self) -> usize {
         self.dims().len()
     }
 
@@ -140,7 +140,7 @@ impl ArrayShape {
 
     /// Whether there is a dimension `axis` and it is dynamic.
     pub fn is_dynamic_dim(&self, axis: usize) -> bool {
-        axis < Self::MAX_RANK && self.dynamic >> axis & 1 != 0
+        axis < Self::MAX_DIMS && self.dynamic >> axis & 1 != 0
     }
 
     /// The number of elements, with dynamic dimensions at their bounds.
@@ -171,7 +171,7 @@ impl ArrayShape {
     }
 
     /// Records the real `sizes` of all dimensions in `stored`, the whole memory of such an array.
-    pub fn write_sizes(&self, stored: &mut [u8], sizes: &[usize]) -> Result<()> {
+    pub(crate) fn write_sizes(&self, stored: &mut [u8], sizes: &[usize]) -> Result<()> {
         self.check_stored(stored)?;
         self.check_sizes(sizes)?;
         let (slots, _) = stored[self.data_bytes()..].as_chunks_mut();
@@ -184,7 +184,7 @@ impl ArrayShape {
     /// The static shape that `stored`, the whole memory of such an array, really has.
     ///
     /// Fails if a recorded size exceeds its bound, or differs from a dimension that is not dynamic.
-    pub fn logical(&self, stored: &[u8]) -> Result<Self> {
+    pub(crate) fn logical(&self, stored: &[u8]) -> Result<Self> {
         self.check_stored(stored)?;
         if !self.is_dynamic() {
             return Ok(self.clone());
@@ -226,7 +226,7 @@ impl ArrayShape {
 fn too_many_dimensions() -> Error {
     Error::invalid(format!(
         "an array can have at most {} dimensions",
-        ArrayShape::MAX_RANK
+        ArrayShape::MAX_DIMS
     ))
 }
 
@@ -273,7 +273,7 @@ impl FromStr for ArrayShape {
         let (dtype, list) = parts.ok_or_else(malformed)?;
         let (mut dims, mut dynamic) = (Vec::new(), Vec::new());
         for dim in list.trim().split_terminator(',').map(str::trim) {
-            if dims.len() == Self::MAX_RANK {
+            if dims.len() == Self::MAX_DIMS {
                 return Err(too_many_dimensions());
             }
             let bound = dim

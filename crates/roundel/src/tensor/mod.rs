@@ -21,7 +21,7 @@ mod kernel;
 mod pack;
 mod reduce;
 mod shape;
-mod strided;
+pub(crate) mod strided;
 
 pub use array_shape::ArrayShape;
 pub use dtype::DType;
@@ -32,7 +32,6 @@ pub use num_complex::Complex;
 pub use pack::PackOrder;
 pub use reduce::Reduce;
 pub use shape::Shape;
-pub use strided::StridedView;
 
 pub(crate) use kernel::Kernel;
 #[cfg(not(roundel_loom))]

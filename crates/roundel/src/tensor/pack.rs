@@ -17,7 +17,7 @@ impl ArrayShape {
     /// Stores the `host_bytes()` of `host` in the first `data_bytes()` of `stored`. Packing ignores
     /// each element's upper bits and zeroes the padding; wider elements are just copied.
     /// Panics if a slice has the wrong length.
-    pub fn pack(&self, host: &[u8], stored: &mut [u8]) {
+    pub(crate) fn pack(&self, host: &[u8], stored: &mut [u8]) {
         assert_eq!(host.len(), self.host_bytes());
         let stored = &mut stored[..self.data_bytes()];
         match self.codec() {
@@ -27,7 +27,7 @@ impl ArrayShape {
     }
 
     /// The reverse of [`pack`](Self::pack). Sub-byte elements are zero-extended, signed ones too.
-    pub fn unpack(&self, stored: &[u8], host: &mut [u8]) {
+    pub(crate) fn unpack(&self, stored: &[u8], host: &mut [u8]) {
         assert_eq!(host.len(), self.host_bytes());
         let stored = &stored[..self.data_bytes()];
         match self.codec() {

@@ -68,7 +68,6 @@ pub(crate) fn flush() {
 /// Starts the trace that the environment asks for, if it can, and records nothing.
 ///
 /// Gives its absolute path and the file. While the file is open, processes add to that trace and none replaces it. This starts no thread.
-#[doc(hidden)]
 pub fn hold_trace() -> Option<(PathBuf, File)> {
     let settings = settings::Settings::from_env()?;
     let mut file = file::TraceFile::open(&settings, file::Opening::ReplaceIfUnused).ok()?;

@@ -22,10 +22,10 @@ thread_local! {
 /// should go on saying yes until `body` returns.
 ///
 /// ```
-/// use roundel::{Communicator, ErrorKind};
+/// use roundel::{__private::interruptible, Communicator, ErrorKind};
 ///
 /// let ranks = Communicator::threads(2)?;
-/// let error = roundel::interruptible(|| true, || ranks[0].barrier()).unwrap_err();
+/// let error = interruptible(|| true, || ranks[0].barrier()).unwrap_err();
 /// assert_eq!((error.kind(), error.ranks()), (ErrorKind::Cancelled, &[0][..]));
 /// # Ok::<(), roundel::Error>(())
 /// ```

@@ -4,6 +4,7 @@ use std::sync::Barrier;
 
 use crate::lifetime::assert_unavailable;
 use crate::*;
+use roundel::__private::prelude::*;
 
 #[test]
 fn the_receiver_gets_the_same_memory_after_the_definition_and_all_usages() {

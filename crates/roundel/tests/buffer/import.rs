@@ -26,7 +26,7 @@ fn a_copy_is_made_during_the_call() {
 fn a_background_copy_hands_the_data_back_after_the_copy() {
     let (tasks, device) = manual();
     let (data, record) = host();
-    let imported = device.import(shape("i32[8]")).copy_async(data).unwrap();
+    let imported = device.import(shape("i32[8]")).start_copy(data).unwrap();
     assert_eq!(imported.placement, Placement::Copied(CopyReason::Requested));
     assert!(
         !imported.host.token().is_resolved() && !imported.buffer.ready().unwrap().is_resolved()
@@ -85,7 +85,7 @@ fn a_read_only_share_is_never_written() {
             .release()
             .unwrap()
             .unwrap()
-            .host_bytes_mut()
+            .as_bytes_mut()
             .is_none()
     );
 }
@@ -182,7 +182,7 @@ fn a_refused_import_hands_the_data_back() {
         (import("i32[8]"), "out of memory"),
     ];
     for (import, why) in cases {
-        let refused = import.copy_async(host().0).unwrap_err();
+        let refused = import.start_copy(host().0).unwrap_err();
         assert!(refused.to_string().contains(why), "{refused}");
         assert_eq!(refused.value.values, COUNTING);
     }

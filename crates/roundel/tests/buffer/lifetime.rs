@@ -36,8 +36,8 @@ fn a_writers_error_reaches_every_way_of_reading() {
     let (buffer, writer) = pending(&device);
     let start = || {
         (
-            buffer.read_into([0; 3]),
-            buffer.read_raw_into(0, [0; 4]),
+            buffer.start_read([0; 3]),
+            buffer.start_read_raw(0, [0; 4]),
             buffer.copy_to(&device).unwrap(),
         )
     };
@@ -70,7 +70,7 @@ fn usages_overlap_and_a_dropped_one_has_succeeded() {
     let (_tasks, device) = manual();
     let buffer = device.copy_from(&[5]).unwrap();
     let mut usages: Vec<_> = (0..100).map(|_| buffer.usage().unwrap()).collect();
-    let released = buffer.release_async().unwrap().unwrap();
+    let released = buffer.start_release().unwrap().unwrap();
     while let Some(usage) = usages.pop() {
         assert!(!released.token().is_resolved());
         assert_eq!(usage.input().unwrap().elements::<i32>().unwrap(), [5]);
@@ -105,7 +105,7 @@ fn memory_is_freed_after_the_last_of_handle_writer_usage_and_reference() {
 fn work_issued_before_a_delete_completes() {
     let (_pool, device) = pooled();
     let (buffer, writer) = pending(&device);
-    let (read, copy) = (buffer.read_into([0; 3]), buffer.copy_to(&device).unwrap());
+    let (read, copy) = (buffer.start_read([0; 3]), buffer.copy_to(&device).unwrap());
     drop(buffer);
     define(writer, &[1, 2, 3]);
     assert_eq!(
@@ -122,8 +122,8 @@ pub(crate) fn assert_unavailable(buffer: &Buffer, why: &str) {
     assert_fails(buffer.external_ref(), kind, why);
     assert_fails(buffer.to_vec::<i32>(), kind, why);
     assert_fails(buffer.view::<i32>(), kind, why);
-    assert_fails(buffer.read_into([0; 3]).wait(), kind, why);
-    assert_fails(buffer.read_raw_into(0, [0; 4]).wait(), kind, why);
+    assert_fails(buffer.start_read([0; 3]).wait(), kind, why);
+    assert_fails(buffer.start_read_raw(0, [0; 4]).wait(), kind, why);
     assert_fails(buffer.copy_to(buffer.device()), kind, why);
     assert_fails(buffer.ready(), kind, why);
     assert_eq!(*buffer.shape(), shape("i32[3]"));
@@ -206,8 +206,8 @@ fn release_gives_the_same_memory_which_is_counted_until_dropped() {
     let buffer = device.copy_from(&[1u8, 2]).unwrap();
     let at = address(&buffer);
     let mut memory = buffer.release().unwrap().unwrap();
-    assert_eq!(memory.host_bytes(), Some(&[1, 2][..]));
-    assert_eq!(memory.host_bytes_mut().unwrap().as_ptr().addr(), at);
+    assert_eq!(memory.as_bytes(), Some(&[1, 2][..]));
+    assert_eq!(memory.as_bytes_mut().unwrap().as_ptr().addr(), at);
     assert!(buffer.is_deleted() && buffer.release().unwrap().is_none());
     assert_eq!(in_use(&device), 2);
     drop(memory);
@@ -219,7 +219,7 @@ fn unwaited_memory_can_be_dropped_while_it_is_still_in_use() {
     let (_tasks, device) = manual();
     let (buffer, writer) = pending(&device);
     let usage = buffer.usage().unwrap();
-    drop(buffer.release_async().unwrap().unwrap());
+    drop(buffer.start_release().unwrap().unwrap());
     define(writer, &[1, 2, 3]);
     assert_eq!(usage.input().unwrap().elements::<i32>().unwrap(), [1, 2, 3]);
     drop(usage);
@@ -245,10 +245,10 @@ fn releasing_a_deleted_buffer_yields_nothing_and_a_tuple_is_refused() {
 fn release_waits_for_the_writer_of_an_unread_buffer() {
     let (_tasks, device) = manual();
     let (buffer, writer) = pending(&device);
-    let released = buffer.release_async().unwrap().unwrap();
+    let released = buffer.start_release().unwrap().unwrap();
     assert!(!released.token().is_resolved());
     define(writer, &[-1; 3]);
-    assert_eq!(released.wait().unwrap().host_bytes().unwrap(), [0xff; 12]);
+    assert_eq!(released.wait().unwrap().as_bytes().unwrap(), [0xff; 12]);
 }
 
 #[test]

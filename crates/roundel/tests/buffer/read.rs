@@ -6,7 +6,7 @@ use crate::*;
 fn a_read_back_is_a_usage_that_waits_in_the_background() {
     let (tasks, device) = manual();
     let (buffer, writer) = pending(&device);
-    let read = buffer.read_into(vec![0; 3]);
+    let read = buffer.start_read(vec![0; 3]);
     let (_next, next_writer) = buffer.donate().unwrap().commit();
     define(writer, &[1, 2, 3]);
     assert!(!read.token().is_resolved() && !next_writer.token().is_resolved());
@@ -22,7 +22,7 @@ fn a_defined_buffer_under_100_kib_is_read_on_the_calling_thread() {
         let read = device
             .copy_from(&vec![7u8; len])
             .unwrap()
-            .read_into(vec![0u8; len]);
+            .start_read(vec![0u8; len]);
         assert_eq!(
             (read.token().is_resolved(), tasks.run()),
             (inline, usize::from(!inline))
@@ -36,7 +36,7 @@ fn a_destination_of_the_wrong_size_or_type_comes_back_untouched() {
     let (_tasks, device) = manual();
     let (buffer, _writer) = pending(&device);
     for len in [2, 4] {
-        let refused = buffer.read_into(vec![9; len]).wait().unwrap_err();
+        let refused = buffer.start_read(vec![9; len]).wait().unwrap_err();
         assert_eq!(
             refused.to_string(),
             format!("i32[3] takes 12 bytes on the host, found {}", len * 4)
@@ -45,7 +45,7 @@ fn a_destination_of_the_wrong_size_or_type_comes_back_untouched() {
     }
     let wrong_type = "expected the elements of i32[3], found f32";
     assert_fails(
-        buffer.read_into([0f32; 3]).wait(),
+        buffer.start_read([0f32; 3]).wait(),
         ErrorKind::InvalidArgument,
         wrong_type,
     );
@@ -61,7 +61,7 @@ fn a_destination_of_the_wrong_size_or_type_comes_back_untouched() {
 fn starting_to_read_a_dynamic_shape_does_not_block() {
     let (tasks, device) = manual();
     let (buffer, mut writer) = device.allocate(shape("i32[<=4]")).unwrap();
-    let (right, at_bound) = (buffer.read_into([0; 2]), buffer.read_into([0; 4]));
+    let (right, at_bound) = (buffer.start_read([0; 2]), buffer.start_read([0; 4]));
     writer.output().unwrap().set_dims([2]).unwrap();
     define(writer, &[1, 2]);
     tasks.run();
@@ -77,7 +77,7 @@ fn starting_to_read_a_dynamic_shape_does_not_block() {
 fn a_raw_read_copies_a_checked_range() {
     let (_tasks, device) = manual();
     let buffer = device.copy_from(&[1u8, 2, 3, 4]).unwrap();
-    let read = |offset, len| buffer.read_raw_into(offset, vec![0; len]).wait();
+    let read = |offset, len| buffer.start_read_raw(offset, vec![0; len]).wait();
     assert_eq!(read(1, 2).unwrap(), [2, 3]);
     assert!(read(4, 0).unwrap().is_empty());
     for (offset, len) in [(3, 2), (5, 0), (usize::MAX, 2)] {
@@ -89,7 +89,7 @@ fn a_raw_read_copies_a_checked_range() {
     }
     let tuple = device.tuple([buffer]).unwrap();
     assert_fails(
-        tuple.read_raw_into(0, [0]).wait(),
+        tuple.start_read_raw(0, [0]).wait(),
         ErrorKind::InvalidArgument,
         "tuple",
     );

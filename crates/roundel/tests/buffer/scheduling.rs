@@ -116,7 +116,7 @@ fn a_waiter_of_one_result_may_block_on_the_others() {
         .run(|_: Input, _: Output, second: &mut i32| *second = 2)
         .unwrap();
     let (second, seen) = (Arc::new(second), Arc::new(AtomicUsize::new(0)));
-    let input_free = input.release_async().unwrap().unwrap();
+    let input_free = input.start_release().unwrap().unwrap();
     for event in [&first.ready().unwrap(), input_free.token()] {
         let (second, seen) = (second.clone(), seen.clone());
         event.on_ready(move |_| {

@@ -6,7 +6,7 @@ use crate::*;
 
 fn stored(buffer: &Buffer) -> Vec<u8> {
     buffer
-        .read_raw_into(0, vec![0; buffer.stored_bytes()])
+        .start_read_raw(0, vec![0; buffer.stored_bytes()])
         .wait()
         .unwrap()
 }
@@ -64,7 +64,7 @@ fn a_size_past_its_bound_is_an_error() {
     assert_fails(buffer.logical_shape(), kind, why);
     assert_fails(buffer.view::<i32>(), kind, why);
     assert_fails(buffer.to_vec::<i32>(), kind, why);
-    assert_fails(buffer.read_into([0; 3]).wait(), kind, why);
+    assert_fails(buffer.start_read([0; 3]).wait(), kind, why);
 }
 
 #[test]
@@ -95,7 +95,13 @@ fn an_empty_tuple_and_an_empty_array_can_be_read_copied_and_donated() {
     ] {
         let (empty, writer) = empty.copy_to(&device).unwrap().donate().unwrap().commit();
         writer.finish();
-        assert!(empty.read_bytes_into(Vec::new()).wait().unwrap().is_empty());
+        assert!(
+            empty
+                .start_read_bytes(Vec::new())
+                .wait()
+                .unwrap()
+                .is_empty()
+        );
     }
 }
 
@@ -121,7 +127,7 @@ fn a_tuple_takes_its_members_memory_as_each_is_defined() {
         at
     );
     define(writer, &[1, 2, 3]);
-    let bytes = tuple.read_bytes_into([0; 24]).wait().unwrap();
+    let bytes = tuple.start_read_bytes([0; 24]).wait().unwrap();
     assert_eq!(bytes[..], [1, 2, 3, 7, 8, 9].map(i32::to_ne_bytes).concat());
 }
 
@@ -170,7 +176,7 @@ fn unpacking_ignores_padding_and_zero_extends_signed_types() {
         .copy_from_slice(&[0x8f, 0xa1]);
     writer.finish();
     assert_eq!(
-        buffer.read_bytes_into([0; 3]).wait().unwrap(),
+        buffer.start_read_bytes([0; 3]).wait().unwrap(),
         [0x0f, 0x08, 0x01]
     );
     assert_eq!(buffer.to_vec::<I4>().unwrap(), [-1, -8, 1].map(I4::new));
@@ -193,7 +199,7 @@ fn the_packing_order_is_explicit() {
         assert_eq!(stored(&buffer), packed);
         assert_eq!(
             buffer
-                .read_bytes_into(vec![0; elements.len()])
+                .start_read_bytes(vec![0; elements.len()])
                 .wait()
                 .unwrap(),
             elements
@@ -217,7 +223,7 @@ fn sub_byte_leaves_of_a_tuple_round_trip() {
     ];
     let tuple = device.tuple(members).unwrap().copy_to(&device).unwrap();
     assert_eq!(
-        tuple.read_bytes_into([0; 7]).wait().unwrap(),
+        tuple.start_read_bytes([0; 7]).wait().unwrap(),
         [1, 2, 3, 0xab, 1, 2, 3]
     );
     assert_eq!(tuple.leaf(2).unwrap().to_vec::<U4>().unwrap(), nibbles);
@@ -238,7 +244,10 @@ fn every_element_type_round_trips() {
             .unwrap();
         assert_eq!(buffer.stored_bytes(), (11 * dtype.bits()).div_ceil(8));
         assert_eq!(
-            buffer.read_bytes_into(vec![0; bytes.len()]).wait().unwrap(),
+            buffer
+                .start_read_bytes(vec![0; bytes.len()])
+                .wait()
+                .unwrap(),
             bytes,
             "{dtype}"
         );

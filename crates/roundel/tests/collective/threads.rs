@@ -30,12 +30,16 @@ mod by_default {
 }
 
 mod always_staged {
+    use roundel::__private::prelude::*;
+
     conformance_suite!(super::Threads(
         super::Communicator::builder().staging_limit(usize::MAX)
     ));
 }
 
 mod never_staged {
+    use roundel::__private::prelude::*;
+
     conformance_suite!(super::Threads(
         super::Communicator::builder().staging_limit(0)
     ));
@@ -47,7 +51,7 @@ fn pair() -> [Communicator; 2] {
 
 #[test]
 fn the_size_of_a_group_is_limited() {
-    for size in [0, Communicator::MAX_SIZE + 1, usize::MAX] {
+    for size in [0, Communicator::MAX_THREADS + 1, usize::MAX] {
         let error = Communicator::threads(size).unwrap_err();
         assert_error(
             &error,

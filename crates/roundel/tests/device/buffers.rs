@@ -10,7 +10,7 @@ on_every_device! {
             let data: Vec<u32> = (0..len).collect();
             let shape = Shape::of::<u32>([data.len()])?;
             let copied = rig.first.copy_from(&data)?;
-            let later = rig.first.import(&shape).copy_async(data.clone())?;
+            let later = rig.first.import(&shape).start_copy(data.clone())?;
             let shared = rig.first.import(&shape).share(data.clone())?;
             assert!(later.host.wait()? == data);
             for buffer in [&copied, &later.buffer, &shared.buffer] {
@@ -56,10 +56,10 @@ on_every_device! {
 
     fn a_result_is_read_back_whole_or_raw(rig) {
         let result = rig.scaled(&rig.first.copy_from(&[1u32, 2, 3])?, 2)?;
-        let whole = result.read_into([0u32; 3]);
-        let bytes = result.read_bytes_into([0; 12]);
-        let raw = result.read_raw_into(4, [0; 4]);
-        assert!(result.read_raw_into(9, [0; 4]).wait().is_err());
+        let whole = result.start_read([0u32; 3]);
+        let bytes = result.start_read_bytes([0; 12]);
+        let raw = result.start_read_raw(4, [0; 4]);
+        assert!(result.start_read_raw(9, [0; 4]).wait().is_err());
         drop(result);
         assert_eq!(whole.wait()?, [2, 4, 6]);
         assert_eq!(bytes.wait()?, bytemuck::cast::<_, [u8; 12]>([2u32, 4, 6]));
@@ -76,7 +76,7 @@ on_every_device! {
         assert_eq!(dynamic.logical_shape()?, shape("u8[2,2]"));
         assert_eq!(dynamic.to_vec::<u8>()?, [1, 2, 3, 4]);
         let sizes = [2u32.to_ne_bytes(); 2].concat();
-        assert_eq!(dynamic.read_raw_into(0, vec![9; 14]).wait()?, [&[1, 2, 3, 4, 0, 0], &sizes[..]].concat());
+        assert_eq!(dynamic.start_read_raw(0, vec![9; 14]).wait()?, [&[1, 2, 3, 4, 0, 0], &sizes[..]].concat());
 
         let nibbles = [1, 15, 7].map(U4::new);
         let packed = rig.first.copy_from(&nibbles)?;

@@ -33,7 +33,7 @@ on_every_device! {
                 (Op::reduce(Reduce::Sum, 0), [vec![3, 6], vec![]]),
             ];
             for (op, expected) in cases {
-                let result = communicator.start_buffer(&op, &x)?;
+                let result = communicator.run_buffer(&op, &x)?;
                 assert_eq!(result.memory_space(), x.memory_space());
                 assert_eq!(values(&rig.scaled(&result, 1)?), expected[rank]);
             }

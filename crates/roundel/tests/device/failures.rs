@@ -117,7 +117,7 @@ fn a_kernel_faults(rig: Rig) -> Result<()> {
     let execution = rig.first.execute("stray").read(&batch).output(&item);
     let lost = execution
         .launch(move |launch: &cuda::Launch| kernel.launch(launch.stream().as_raw(), 0, 0, 1, 1))?;
-    let (later, read) = (rig.scaled(&lost, 2)?, lost.read_into([0u32; 16]));
+    let (later, read) = (rig.scaled(&lost, 2)?, lost.start_read([0u32; 16]));
     outfeed.push(&later)?;
     drop(batch);
     std::thread::scope(|scope| {

@@ -16,7 +16,7 @@ pub(crate) fn stream(rig: &Rig, steps: u32) -> Result<()> {
         for step in 0..steps {
             let mut slot = infeed.reserve(&batch)?;
             slot.view::<&mut [u32]>()?.fill(step);
-            slot.send()?;
+            slot.push()?;
         }
         Ok(())
     };
@@ -104,7 +104,7 @@ on_every_device! {
             let (words, bytes) = slot.view::<(&mut [u32], &mut [u8])>()?;
             words.fill(1);
             bytes.fill(2);
-            slot.send()?;
+            slot.push()?;
             let item = pop(feed)?;
             for place in rig.places() {
                 feed.push(&item.copy_to(place)?)?;
@@ -162,7 +162,7 @@ on_every_device! {
         let (first, second) = slot.view::<(&mut [u32], &mut [u32])>()?;
         first.fill(1);
         second.fill(2);
-        slot.send()?;
+        slot.push()?;
         let item = infeed.pop()?.unwrap();
         let usage = item.usage()?;
         let refused = item.into_leaves().unwrap_err();

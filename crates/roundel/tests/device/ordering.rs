@@ -22,7 +22,7 @@ on_every_device! {
             sum = rig.add(sum, &one)?;
         }
         let elsewhere = rig.scaled(&sum.copy_to(&rig.second)?, 2)?;
-        let read = sum.read_into([0u32; 40]);
+        let read = sum.start_read([0u32; 40]);
         pause();
         assert!(is_pending(&sum) && is_pending(&elsewhere) && !read.token().is_resolved());
         drop(busy);
@@ -43,7 +43,7 @@ on_every_device! {
     fn a_donation_reuses_the_memory_after_every_earlier_reader(rig) {
         let (x, one) = (rig.first.copy_from(&[5u32; 8])?, rig.first.copy_from(&[1u32; 8])?);
         let before = address(&x)?;
-        let read = x.read_into([0u32; 8]);
+        let read = x.start_read([0u32; 8]);
         let mut readers = vec![rig.scaled(&x, 1)?];
         for place in rig.places() {
             readers.push(x.copy_to(place)?);
@@ -79,7 +79,7 @@ on_every_device! {
     fn a_release_waits_for_the_last_use(rig) {
         let x = rig.first.copy_from(&[5u32])?;
         let busy = Busy::reading(&x)?;
-        let released = x.release_async()?.expect("it is live");
+        let released = x.start_release()?.expect("it is live");
         pause();
         assert!(!released.token().is_resolved());
         drop(busy);

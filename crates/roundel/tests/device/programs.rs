@@ -29,7 +29,7 @@ fn run(rig: &Rig, random: &mut Rng) -> Result<()> {
         match random.u8(..8) {
             0 => live.push((rig.scaled(&x, number)?, value.wrapping_mul(number))),
             1 => live.push((x.copy_to(place)?, value)),
-            2 => reads.push((x.read_into([0u32; LEN]), value)),
+            2 => reads.push((x.start_read([0u32; LEN]), value)),
             3 => fed_out.push(outfeed.push(&x).map(|()| value)?),
             4 | 5 => {
                 let (y, other) = &live[random.usize(..live.len())];

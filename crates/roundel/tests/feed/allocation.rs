@@ -41,7 +41,7 @@ fn a_steady_stream_stops_allocating_item_memory() {
         let large_allocations = |bursts| {
             let before = LARGE.get();
             for _ in 0..bursts {
-                (0..4).for_each(|_| feed.reserve(&item).unwrap().send().unwrap());
+                (0..4).for_each(|_| feed.reserve(&item).unwrap().push().unwrap());
                 drop([(); 4].map(|()| pop(&feed)));
             }
             LARGE.get() - before

@@ -21,7 +21,7 @@ fn room_is_counted_from_the_reservation_until_the_receiver_is_done() {
     let is_full = || feed.try_reserve(&bytes(1)).is_err();
     let slot = feed.reserve(&item).unwrap();
     assert!(is_full() && in_use(&feed) == [100, 0, 0]);
-    slot.send().unwrap();
+    slot.push().unwrap();
     assert!(is_full() && in_use(&feed) == [0, 100, 0]);
     let usage = pop(&feed).usage().unwrap();
     assert!(is_full() && in_use(&feed) == [0, 0, 100]);
@@ -53,7 +53,7 @@ fn donating_or_releasing_an_item_moves_its_charge_to_the_device() {
     push(&feed, 100, 3).unwrap();
     push(&feed, 100, 4).unwrap();
     assert_eq!(
-        (released.host_bytes().unwrap()[0], first_byte(&donated)),
+        (released.as_bytes().unwrap()[0], first_byte(&donated)),
         (1, 7)
     );
 }
@@ -160,7 +160,7 @@ fn an_abandoned_panicking_or_failed_transfer_returns_its_room() {
     let overrun = || feed.reserve(&item).unwrap().view::<&mut [u8]>().unwrap()[100] = 1;
     assert!(catch_unwind(AssertUnwindSafe(overrun)).is_err());
     let other = feed.device().copy_from(&[0_u8; 99]).unwrap();
-    let wrong = feed.reserve(&item).unwrap().send_buffer(&other);
+    let wrong = feed.reserve(&item).unwrap().push_buffer(&other);
     assert_fails(wrong, ErrorKind::InvalidArgument, &["u8[100]", "u8[99]"]);
     assert_fails(
         feed.reserve(&bytes(usize::MAX / 4)),

@@ -20,7 +20,7 @@ fn after_a_close_sends_fail_and_receivers_drain() {
     feed.close();
     feed.close_with(Error::other("too late to matter"));
     assert!(feed.is_closed());
-    assert_fails(late.send(), ErrorKind::Closed, &["infeed of cpu:0"]);
+    assert_fails(late.push(), ErrorKind::Closed, &["infeed of cpu:0"]);
     assert_fails(completion.wait(), ErrorKind::Closed, &[]);
     assert_fails(push(&feed, 1, 8), ErrorKind::Closed, &[]);
     assert_eq!(first_byte(&pop(&feed)), 7);

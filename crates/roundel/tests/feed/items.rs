@@ -49,7 +49,7 @@ fn a_popped_item_is_the_memory_that_was_filled() {
     let elements = slot.view::<&mut [f32]>().unwrap();
     elements.fill(1.5);
     let address = elements.as_ptr();
-    slot.send().unwrap();
+    slot.push().unwrap();
     let item = pop(&feed);
     let view = item.view::<f32>().unwrap();
     assert_eq!((view.as_ptr(), &*view), (address, &[1.5; 6][..]));
@@ -89,7 +89,7 @@ fn a_nested_tuple_is_queued_whole_or_not_at_all() {
     *count = 7;
     labels.copy_from_slice(&[1, 2, 3]);
     assert_fails(feed.try_pop(), ErrorKind::WouldBlock, &[]);
-    slot.send().unwrap();
+    slot.push().unwrap();
 
     let item = pop(&feed);
     assert_eq!(item.shape(), &nested);
@@ -108,7 +108,7 @@ fn packed_and_dynamic_arrays_are_items() {
     let mut slot = feed.reserve(&dynamic).unwrap();
     slot.output().set_dims([2]).unwrap();
     slot.output().copy_from(&[5, 6]).unwrap();
-    slot.send().unwrap();
+    slot.push().unwrap();
     assert_eq!(pop(&feed).to_vec::<i32>().unwrap(), [5, 6]);
 
     // The same memory again, with its sizes back at the bounds.
@@ -122,7 +122,7 @@ fn empty_items_are_valid_and_still_bounded() {
         let feed = infeed(3 * 64);
         let sent = (0..10)
             .map_while(|_| feed.try_reserve(&empty).ok())
-            .map(|slot| slot.send());
+            .map(|slot| slot.push());
         assert_eq!(sent.filter(Result::is_ok).count(), 3);
         for _ in 0..3 {
             assert_eq!(pop(&feed).shape(), &empty);
@@ -163,7 +163,7 @@ fn a_mismatch_fails_both_sides_and_the_feed_goes_on() {
         let sent = shape(wrong);
         let mut slot = feed.reserve(&sent).unwrap();
         let completion = slot.completion();
-        slot.send().unwrap();
+        slot.push().unwrap();
         assert_fails(picky.pop(), ErrorKind::Mismatch, &["expected u8[2]", wrong]);
         assert_fails(
             completion.wait(),
@@ -182,7 +182,7 @@ fn a_completion_tells_whether_the_item_was_received() {
     let send = || {
         let mut slot = feed.reserve(&item).unwrap();
         let completion = slot.completion();
-        slot.send().map(|()| completion).unwrap()
+        slot.push().map(|()| completion).unwrap()
     };
     let (received, stranded) = (send(), send());
     assert!(!received.is_resolved());

@@ -70,7 +70,7 @@ fn a_buffers_error_reaches_the_host_in_its_turn() {
     let (buffer, writer) = feed.device().allocate(bytes(1)).unwrap();
     let mut slot = feed.reserve(buffer.shape()).unwrap();
     let completion = slot.completion();
-    slot.send_buffer(&buffer).unwrap();
+    slot.push_buffer(&buffer).unwrap();
     writer.fail(Error::other("overflow"));
     feed.push(&buffer).unwrap();
     push(&feed, 1, 4).unwrap();

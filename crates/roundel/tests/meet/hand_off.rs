@@ -142,7 +142,7 @@ fn dropping_the_table_fails_waiting_parties_and_leases_outlive_it() {
     let lease = table.key("leased").claim().wait().unwrap();
     let (waiting, claim) = (
         offer(&table, "p"),
-        table.key("c").until(in_millis(HOUR)).claim(),
+        table.key("c").deadline(in_millis(HOUR)).claim(),
     );
     drop(table.clone());
     assert!(!claim.token().is_resolved());
@@ -198,10 +198,10 @@ fn cancelling_after_the_match_does_nothing_and_no_record_is_kept() {
 #[test]
 fn deadlines_expire_in_order_with_nobody_blocked_on_them() {
     let (table, (sender, expired)) = (Table::new(0), channel());
-    let _distant = table.key("distant").until(in_millis(HOUR)).claim();
+    let _distant = table.key("distant").deadline(in_millis(HOUR)).claim();
     let deadline = in_millis(20);
-    let waiting = table.key("p").until(deadline).offer(vec![1, 2, 3], 0);
-    let claim = table.key("c").until(deadline).claim();
+    let waiting = table.key("p").deadline(deadline).offer(vec![1, 2, 3], 0);
+    let claim = table.key("c").deadline(deadline).claim();
     claim
         .token()
         .on_ready(move |_| sender.send(Instant::now()).unwrap());
@@ -225,7 +225,7 @@ fn deadlines_still_expire_after_the_table_has_been_idle() {
     for idle in [120, 0] {
         let error = table
             .key("k")
-            .until(in_millis(2))
+            .deadline(in_millis(2))
             .claim()
             .wait()
             .unwrap_err();
@@ -242,12 +242,12 @@ fn a_deadline_never_takes_back_a_lease_and_a_timed_wait_leaves_the_claim() {
         claim.wait_until(in_millis(1)).unwrap_err().kind(),
         ErrorKind::Timeout
     );
-    let offer = table.key("k").until(in_millis(1)).offer(vec![8], 0);
+    let offer = table.key("k").deadline(in_millis(1)).offer(vec![8], 0);
     let lease = claim.wait().unwrap();
     assert!(
         table
             .key("later")
-            .until(in_millis(5))
+            .deadline(in_millis(5))
             .claim()
             .wait()
             .is_err()
@@ -262,7 +262,7 @@ fn expiry_is_atomic_against_a_match() {
         let attempt = |&key: &u64| {
             let terms = table
                 .key(key)
-                .until(Instant::now() + Duration::from_micros(key % 200));
+                .deadline(Instant::now() + Duration::from_micros(key % 200));
             match side {
                 0 => terms.offer(key, ()).wait().is_ok(),
                 _ => terms.claim().wait().is_ok_and(|lease| *lease == key),

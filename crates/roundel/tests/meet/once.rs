@@ -63,7 +63,7 @@ fn an_error_a_timeout_or_a_panic_leaves_the_flag_retryable() {
             .is_err()
     );
     assert!(
-        flag.call(|| table.round(&0, 0, 2).until(Instant::now()).barrier())
+        flag.call(|| table.round(&0, 0, 2).deadline(Instant::now()).barrier())
             .is_err()
     );
     assert!(catch_unwind(AssertUnwindSafe(|| flag.call::<u8>(|| panic!("outside")))).is_err());

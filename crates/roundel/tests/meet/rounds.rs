@@ -66,7 +66,7 @@ fn watched<G: Group>(size: usize) -> (G, Rendezvous<&'static str>, Receiver<Warn
     let policy = WaitPolicy::default()
         .warn_after(Duration::ZERO)
         .on_warning(move |warning| drop(sender.send(warning.clone())));
-    let table = Rendezvous::with_policy("the name", policy);
+    let table = Rendezvous::with_wait_policy("the name", policy);
     let group = G::new(&table, size);
     warnings.try_iter().for_each(drop);
     (group, table, warnings)
@@ -136,7 +136,7 @@ fn a_single_participant_leads_at_once<G: Group>() {
     let group = plain::<G>(1);
     let result = group
         .round(0)
-        .until(Instant::now())
+        .deadline(Instant::now())
         .meet(&4, |all| Ok(all[0] + 1));
     assert_eq!(*result.unwrap(), 5);
 }
@@ -199,7 +199,7 @@ fn disagreeing_on_types_or_form_fails_all_who_joined<G: Group>() {
 
 fn a_timeout_names_the_rendezvous_and_the_missing_ranks<G: Group>() {
     let (group, deadline) = (plain::<G>(6), in_millis(5));
-    let error = group.round(1).until(deadline).barrier().unwrap_err();
+    let error = group.round(1).deadline(deadline).barrier().unwrap_err();
     assert!(Instant::now() >= deadline);
     assert_error(
         &error,
@@ -211,7 +211,7 @@ fn a_timeout_names_the_rendezvous_and_the_missing_ranks<G: Group>() {
 
 fn the_policy_limits_a_round_that_has_no_deadline<G: Group>() {
     let policy = WaitPolicy::default().fail_after(Duration::from_millis(5));
-    let group = G::new(&Rendezvous::with_policy("the name", policy), 2);
+    let group = G::new(&Rendezvous::with_wait_policy("the name", policy), 2);
     assert_eq!(group.round(0).barrier().unwrap_err().ranks(), [1]);
 }
 
@@ -220,14 +220,18 @@ fn the_first_to_time_out_fails_all_and_frees_the_key<G: Group>() {
     scope(|scope| {
         let patient = scope.spawn(|| group.round(0).barrier());
         warnings.recv().unwrap();
-        let error = group.round(2).until(in_millis(1)).barrier().unwrap_err();
+        let error = group.round(2).deadline(in_millis(1)).barrier().unwrap_err();
         assert_eq!(error.ranks(), [1]);
         assert_eq!(
             patient.join().unwrap().unwrap_err().to_string(),
             error.to_string()
         );
     });
-    let latecomer = group.round(1).until(Instant::now()).barrier().unwrap_err();
+    let latecomer = group
+        .round(1)
+        .deadline(Instant::now())
+        .barrier()
+        .unwrap_err();
     assert_eq!(latecomer.ranks(), [0, 2]);
     on_threads(3, |rank| group.round(rank).barrier().unwrap());
 }
@@ -240,7 +244,7 @@ fn a_round_either_runs_for_all_or_fails_for_all<G: Group>() {
                 let deadline = Instant::now() + Duration::from_micros(attempt % 20);
                 group
                     .round(rank)
-                    .until(deadline)
+                    .deadline(deadline)
                     .run(|| Ok(runs.fetch_add(1, SeqCst)))
                     .is_ok()
             })
@@ -258,7 +262,7 @@ fn a_sealed_round_is_awaited_past_the_deadline<G: Group>() {
                 sleep(Duration::from_millis(30));
                 Ok(7)
             };
-            if let Ok(result) = group.round(rank).until(deadline).run(slow) {
+            if let Ok(result) = group.round(rank).deadline(deadline).run(slow) {
                 assert!(Instant::now() > deadline);
                 break *result;
             }
@@ -297,7 +301,7 @@ fn a_warning_says_when_the_leader_is_late<G: Group>() {
     let policy = WaitPolicy::default()
         .warn_after(Duration::from_millis(20))
         .on_warning(move |warning| drop(sender.send(warning.message.clone())));
-    let group = G::new(&Rendezvous::with_policy("the name", policy), 2);
+    let group = G::new(&Rendezvous::with_wait_policy("the name", policy), 2);
     let warnings = Mutex::new(warnings);
     warnings.lock().unwrap().try_iter().for_each(drop);
     // The leader outlasts the other's warning, which blames a participant if one came late.

@@ -50,7 +50,7 @@ fn tables_with_one_name_never_interact() {
     let errors = on_threads(2, |rank| {
         (tables[rank]
             .round(&0, rank, 2)
-            .until(in_millis(20))
+            .deadline(in_millis(20))
             .barrier())
         .unwrap_err()
     });
@@ -78,7 +78,7 @@ fn a_bad_rank_or_size_fails_only_that_caller() {
     let (sender, joined) = channel();
     let policy = (WaitPolicy::default().warn_after(Duration::ZERO))
         .on_warning(move |_| sender.send(()).unwrap());
-    let table = Rendezvous::with_policy("bounds", policy);
+    let table = Rendezvous::with_wait_policy("bounds", policy);
     scope(|scope| {
         scope.spawn(|| table.round(&0, 0, 2).barrier().unwrap());
         joined.recv().unwrap();
@@ -102,7 +102,7 @@ fn the_deadline_does_not_move_when_others_arrive() {
     // Ranks keep arriving, far more often than the limit, until the first one's round has failed.
     scope(|scope| {
         let table = &table;
-        let first = scope.spawn(|| table.round(&0, 0, SIZE).until(in_millis(50)).barrier());
+        let first = scope.spawn(|| table.round(&0, 0, SIZE).deadline(in_millis(50)).barrier());
         let mut arrivals = 0;
         while !first.is_finished() && arrivals < 2000 {
             arrivals += 1;
@@ -120,7 +120,7 @@ fn the_deadline_does_not_move_when_others_arrive() {
 #[test]
 fn a_participant_that_panics_while_waiting_leaves_its_round() {
     let policy = WaitPolicy::default().warn_after(Duration::ZERO);
-    let table = Rendezvous::with_policy("unwind", policy);
+    let table = Rendezvous::with_wait_policy("unwind", policy);
     let wait = || table.round(&Awkward(0), 0, 2).barrier();
     assert!(catch_unwind(AssertUnwindSafe(wait)).is_err());
     // With the seat still there, this would disagree with it on the size.

@@ -53,7 +53,7 @@ fn with_no_launcher_all_replicas_are_local() {
         .join_job()
         .build()
         .unwrap();
-    assert_eq!((runtime.replicas(), runtime.local_ranks()), (3, 0..3));
+    assert_eq!((runtime.replica_count(), runtime.local_ranks()), (3, 0..3));
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn replicas_are_numbered_through_the_processes() {
         let process: usize = env::var("RANK").unwrap().parse().unwrap();
         let ranks = [0..2, 2..3, 3..6][process].clone();
         assert_eq!(
-            (runtime.replicas(), runtime.local_ranks()),
+            (runtime.replica_count(), runtime.local_ranks()),
             (6, ranks.clone())
         );
         let expected: Vec<_> = ranks.map(|rank| (rank, 15)).collect();

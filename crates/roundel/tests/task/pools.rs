@@ -47,7 +47,7 @@ fn a_dependent_task_is_skipped_after_all_its_inputs_if_one_failed() {
 #[test]
 fn every_worker_is_used_and_named() {
     let pool = Pool::builder().workers(4).name("mine").build().unwrap();
-    assert_eq!(pool.spawner().workers(), 4);
+    assert_eq!(pool.spawner().worker_count(), 4);
     let together = Arc::new(Barrier::new(4));
     let spawn = |together: Arc<Barrier>| {
         pool.spawner().spawn(move || {
@@ -81,7 +81,7 @@ fn bad_options_are_errors() {
 fn tasks_inherit_the_current_spawner_on_whichever_thread_they_run() {
     let (one, three) = (pool(1), pool(3));
     let nested = || {
-        task::spawn(|| Ok(Spawner::current().unwrap().workers()))
+        task::spawn(|| Ok(Spawner::current().unwrap().worker_count()))
             .wait()
             .copied()
     };
@@ -314,7 +314,7 @@ impl Executor for Mailbox {
         self.0.send(job).unwrap();
     }
 
-    fn workers(&self) -> usize {
+    fn worker_count(&self) -> usize {
         5
     }
 }
@@ -322,8 +322,11 @@ impl Executor for Mailbox {
 #[test]
 fn an_embedders_executor_runs_tasks_which_inherit_it() {
     let (sender, jobs) = mpsc::channel();
-    let outer = Spawner::new(Mailbox(sender))
-        .spawn(|| Ok(task::spawn(|| Ok(Spawner::current().unwrap().workers()))));
+    let outer = Spawner::new(Mailbox(sender)).spawn(|| {
+        Ok(task::spawn(|| {
+            Ok(Spawner::current().unwrap().worker_count())
+        }))
+    });
     assert!(outer.try_get().is_none());
     jobs.try_iter().for_each(Job::run);
     assert_eq!(outer.wait().unwrap().wait().unwrap(), &5);

@@ -1,3 +1,4 @@
+use roundel::__private::prelude::*;
 use roundel::tensor::{ArrayShape, DType, PackOrder, Shape, U4};
 use roundel::{ErrorKind, Result};
 
@@ -137,8 +138,8 @@ fn sizes_that_overflow_are_refused() -> Result<()> {
 
 #[test]
 fn rank_nesting_and_members_have_limits() -> Result<()> {
-    Shape::of::<u8>([1; ArrayShape::MAX_RANK])?.with_dynamic([ArrayShape::MAX_RANK - 1])?;
-    assert!(refusal(Shape::of::<u8>([1; ArrayShape::MAX_RANK + 1])).contains("64 dimensions"));
+    Shape::of::<u8>([1; ArrayShape::MAX_DIMS])?.with_dynamic([ArrayShape::MAX_DIMS - 1])?;
+    assert!(refusal(Shape::of::<u8>([1; ArrayShape::MAX_DIMS + 1])).contains("64 dimensions"));
 
     let nest = |depth| (0..depth).try_fold(Shape::of::<u8>([])?, |inner, _| Shape::tuple([inner]));
     let deepest = nest(Shape::MAX_DEPTH)?;

@@ -3,7 +3,8 @@
 use std::sync::{Barrier, Mutex, OnceLock};
 use std::thread;
 
-use roundel::collective::{Network, Packet, Port};
+use roundel::__private::network::{Network, Packet, Port};
+use roundel::__private::prelude::*;
 use roundel::{Communicator, Reduce, Result};
 
 use crate::harness::{own_trace, stage, until_written};

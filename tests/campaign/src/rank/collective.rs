@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use roundel::__private::prelude::*;
 use roundel::collective::{Communicator, Op};
 use roundel::task::Pending;
 use roundel::{Buffer, DType, Device, Error, ErrorKind, Shape};
@@ -153,8 +154,8 @@ impl Way {
         if self.form == Form::Buffer {
             let input = import(device, call.data.dtype, inputs.concat(), rng)?;
             let result = match self.layout {
-                Layout::InPlace => comm.start_buffer_in_place(&call.op(rank), input)?,
-                _ => comm.start_buffer(&call.op(rank), &input)?,
+                Layout::InPlace => comm.run_buffer_in_place(&call.op(rank), input)?,
+                _ => comm.run_buffer(&call.op(rank), &input)?,
             };
             return Ok(Box::new(move || check_buffer(&result, &expected.concat())));
         }
@@ -250,7 +251,7 @@ pub(super) fn import(
     let shape = Shape::array(dtype, [bytes.len() / dtype.host_bytes()])?;
     let import = device.import(shape).untyped();
     Ok(match rng.u8(..4) {
-        0 => import.copy_async(bytes)?.buffer,
+        0 => import.start_copy(bytes)?.buffer,
         1 => import.share(bytes)?.buffer,
         _ => import.copy(&bytes)?,
     })
@@ -258,6 +259,6 @@ pub(super) fn import(
 
 pub(super) fn check_buffer(buffer: &Buffer, expected: &[u8]) -> Outcome {
     let len = buffer.shape().leaves()[0].host_bytes();
-    let found = buffer.read_bytes_into(vec![UNWRITTEN; len]).wait()?;
+    let found = buffer.start_read_bytes(vec![UNWRITTEN; len]).wait()?;
     compare("the buffer", &found, expected)
 }

@@ -79,7 +79,7 @@ fn load(infeed: &Feed, seed: u64, rank: usize) -> Result<()> {
             _ => {
                 let mut slot = infeed.reserve(&shape)?;
                 slot.view::<&mut [u32]>()?.copy_from_slice(&words);
-                slot.send()
+                slot.push()
             }
         }
     })

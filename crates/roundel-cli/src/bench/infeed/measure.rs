@@ -113,7 +113,7 @@ impl Loops<'_> {
             Some(_) if item[self.words - 1] == FILLER => item[0] = number as u32,
             _ => write(item, number),
         }
-        slot.send()
+        slot.push()
     }
 
     fn pop(&self) -> Result<Buffer> {

@@ -35,7 +35,7 @@ impl<'a> Starter<'a> {
             cpus: cpus_of_ranks(options)?,
             group,
             mask,
-            trace: roundel::hold_trace(),
+            trace: roundel::__private::hold_trace(),
         })
     }
 

@@ -53,7 +53,7 @@ pub trait Step<P>: Send + 'static {
 }
 
 /// What an execution's closure can return: `()` or `Result<()>`.
-pub trait Outcome {
+pub trait Outcome: sealed::Outcome {
     #[doc(hidden)]
     fn into_result(self) -> Result<()>;
 }
@@ -72,6 +72,10 @@ impl Outcome for Result<()> {
 
 /// These cannot be named outside the crate, so neither can [`Param`] and [`Step`] be implemented there.
 mod sealed {
+    pub trait Outcome {}
+    impl Outcome for () {}
+    impl Outcome for crate::Result<()> {}
+
     use super::{Input, Output, Result, Shape};
 
     #[derive(Debug)]

@@ -39,7 +39,7 @@ impl CommunicatorBuilder {
     ///
     /// `connect` starts the engine. It is called on every rank if they turn out to be on several
     /// hosts. Otherwise it is called on none, and the group is as from [`join`](Self::join).
-    pub fn join_hosts(
+    pub(crate) fn join_hosts(
         &self,
         rank: usize,
         size: usize,

@@ -88,7 +88,7 @@ impl DeviceMemory {
     }
 
     pub(crate) fn mirror_mut(&mut self) -> Option<&mut [u8]> {
-        self.mirror.as_mut()?.host_bytes_mut()
+        self.mirror.as_mut()?.as_bytes_mut()
     }
 
     /// Resolves when the GPU has written the memory, or with the reason why it has not.

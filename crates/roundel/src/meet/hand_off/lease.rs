@@ -71,7 +71,7 @@ impl<M, D> Claim<M, D> {
     }
 
     /// Blocks until [`wait`](Self::wait) would not, or until `deadline`. Timing out here leaves the
-    /// claim waiting, unlike the deadline of [`Terms::until`](super::Terms::until).
+    /// claim waiting, unlike the deadline of [`Terms::deadline`](super::Terms::deadline).
     pub fn wait_until(&self, deadline: Instant) -> Result<()> {
         self.matched.wait_until(deadline)
     }

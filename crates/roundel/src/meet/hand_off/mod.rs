@@ -135,7 +135,7 @@ where
 {
     /// Fails with [`ErrorKind::Timeout`] if there is no match by `deadline`, whether or not anyone is
     /// blocked on the result. A lease is never taken back.
-    pub fn until(mut self, deadline: Instant) -> Self {
+    pub fn deadline(mut self, deadline: Instant) -> Self {
         self.conditions.deadline = Some(deadline);
         self
     }

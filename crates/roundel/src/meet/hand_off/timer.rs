@@ -116,7 +116,7 @@ mod tests {
         let hand_off = HandOff::<u8, u8>::new(0);
         let timer = &hand_off.table().timer;
         let distant = Instant::now() + Duration::from_secs(3600);
-        let claim = hand_off.key(0).until(distant).claim();
+        let claim = hand_off.key(0).deadline(distant).claim();
         assert_eq!(
             Arc::strong_count(timer),
             3,

@@ -1,7 +1,4 @@
 //! Tokens, values and groups as bare pointers with counted references, for compiled code.
-//!
-//! This serves the `roundel-mlir` crate, which pins this one's exact version. It is not part of the
-//! public interface.
 
 mod coroutine;
 mod lineage;
@@ -32,6 +29,7 @@ const VALUE_TAG: usize = 1;
 #[repr(transparent)]
 pub struct Object(NonNull<c_void>);
 
+#[allow(clippy::missing_safety_doc, reason = "the type states it once")]
 impl Object {
     /// The object whose pointer this is, unless it is null.
     #[inline]

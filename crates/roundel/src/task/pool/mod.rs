@@ -171,7 +171,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn workers(&self) -> usize {
+    pub(super) fn worker_count(&self) -> usize {
         self.workers
     }
 

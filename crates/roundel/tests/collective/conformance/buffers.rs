@@ -47,14 +47,14 @@ pub(crate) fn buffer_results_differ_only_in_their_first_dimension(world: &dyn Wo
             (Op::scatter(0).send_counts([3, 9]), [1, 3][rank]),
             (uneven.receive_counts([[3; 2], [9; 2]][rank]), [2, 6][rank]),
         ] {
-            let result = comm.start_buffer(&op, &matrix).unwrap();
+            let result = comm.run_buffer(&op, &matrix).unwrap();
             assert_eq!(*result.shape(), Shape::of::<i32>([rows, 3]).unwrap());
             let mut expected = vec![-1; rows * 3];
             comm.run(&op, &input, &mut expected).unwrap();
             assert_eq!(result.to_vec::<i32>().unwrap(), expected, "{op:?}");
         }
         let scalar = device.import(shape("i32[]")).copy(&[rank as i32]).unwrap();
-        let gathered = comm.start_buffer(&Op::all_gather(), &scalar).unwrap();
+        let gathered = comm.run_buffer(&Op::all_gather(), &scalar).unwrap();
         assert_eq!(*gathered.shape(), shape("i32[2]"));
         assert_eq!(gathered.to_vec::<i32>().unwrap(), [0, 1]);
     });
@@ -108,7 +108,7 @@ pub(crate) fn a_failed_input_fails_every_rank_with_its_cause(world: &dyn World) 
     world.run(3, |comm| {
         let (_pool, device) = device();
         let (data, writer) = device.allocate(shape("f32[5000]")).unwrap();
-        let gathered = comm.start_buffer(&Op::all_gather(), &data).unwrap();
+        let gathered = comm.run_buffer(&Op::all_gather(), &data).unwrap();
         let mut sum = data;
         for _ in 0..100 {
             sum = comm.all_reduce_buffer(sum, Reduce::Sum).unwrap();
@@ -146,9 +146,9 @@ pub(crate) fn a_buffer_that_cannot_be_used_fails_every_rank(world: &dyn World) {
             (zeros("f32[1,4]"), InvalidArgument, "that 2 ranks divide"),
         ] {
             if comm.rank() == 0 {
-                assert_error(&comm.start_buffer(&op, &bad).unwrap_err(), kind, &[], text);
+                assert_error(&comm.run_buffer(&op, &bad).unwrap_err(), kind, &[], text);
             } else {
-                let result = comm.start_buffer(&op, &zeros("f32[4]")).unwrap();
+                let result = comm.run_buffer(&op, &zeros("f32[4]")).unwrap();
                 assert_error(&failure(&result), kind, &[0], text);
             }
         }
@@ -164,7 +164,7 @@ pub(crate) fn a_deadline_ends_a_call_that_waits_for_its_input(world: &dyn World)
     world.run(1, |comm| {
         let (_pool, device) = device();
         let (data, _writer) = device.allocate(shape("f32[4]")).unwrap();
-        let result = comm.start_buffer(&Op::all_gather().deadline(soon()), &data);
+        let result = comm.run_buffer(&Op::all_gather().deadline(soon()), &data);
         assert_error(
             &failure(&result.unwrap()),
             Timeout,
@@ -179,7 +179,7 @@ pub(crate) fn packed_buffers_are_reduced_and_joined_by_element(world: &dyn World
         let (_pool, device) = device();
         let values = [[1, 9, 15], [2, 9, 0]][comm.rank()].map(U4::new);
         let data = device.copy_from(&values).unwrap();
-        let joined = comm.start_buffer(&Op::all_gather(), &data).unwrap();
+        let joined = comm.run_buffer(&Op::all_gather(), &data).unwrap();
         let sum = comm.all_reduce_buffer(data, Reduce::Sum).unwrap();
         assert_eq!(
             joined.to_vec::<U4>().unwrap(),

@@ -1,5 +1,6 @@
 //! Calls that fail on every rank, write nothing, and leave the group usable.
 
+use roundel::__private::prelude::*;
 use roundel::Error;
 use roundel::ErrorKind::{InvalidArgument, Mismatch, Unsupported};
 use roundel::collective::{Communicator, Op};

@@ -1,5 +1,6 @@
 //! What the collectives compute.
 
+use roundel::__private::prelude::*;
 use roundel::collective::{Communicator, Op};
 use roundel::tensor::{DType, Element, Reduce, bf16};
 
@@ -154,10 +155,10 @@ pub(crate) fn floats_fold_in_rank_order_at_every_size(world: &dyn World) {
             comm.all_reduce(&mut data, Reduce::Average).unwrap();
             for (i, found) in data.into_iter().enumerate() {
                 let on_host = |host| {
-                    let ranks = (0..5).filter(|&rank| comm.host_of(rank) == host);
+                    let ranks = (0..5).filter(|&rank| comm.host_of(rank) == Some(host));
                     ranks.map(|rank| value(rank, i)).sum::<f32>()
                 };
-                let sum: f32 = (0..comm.hosts()).map(on_host).sum();
+                let sum: f32 = (0..comm.host_count()).map(on_host).sum();
                 assert_eq!(found.to_bits(), (sum / 5.0).to_bits());
             }
         }

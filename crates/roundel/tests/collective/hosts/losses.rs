@@ -4,8 +4,10 @@ use std::sync::Barrier;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use roundel::__private::network::{Network, Packet, Port};
+use roundel::__private::prelude::*;
 use roundel::ErrorKind::{Abandoned, InvalidState, Mismatch, Other, Timeout};
-use roundel::collective::{Communicator, Network, Op, Packet, Port, Route};
+use roundel::collective::{Communicator, Op, Route};
 use roundel::task::Pending;
 use roundel::{Error, Reduce};
 

@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
 
-use roundel::collective::{Activity, Communicator, Network, Packet, Port};
+use roundel::__private::network::{Activity, Network, Packet, Port};
+use roundel::__private::prelude::*;
+use roundel::collective::Communicator;
 use roundel::{Result, WaitPolicy};
 
 use crate::conformance::World;

@@ -137,7 +137,11 @@ fn one_copy_of_an_all_reduce_crosses_the_link() {
     const COUNT: usize = 2 << 20;
     job("0110", &["env", "MPI_LOCALNRANKS=4"], || {
         let comm = join();
-        assert_eq!([0, 1, 2, 3].map(|rank| comm.host_of(rank)), [0, 1, 1, 0]);
+        assert_eq!(
+            [0, 1, 2, 3].map(|rank| comm.host_of(rank)),
+            [0, 1, 1, 0].map(Some)
+        );
+        assert_eq!(comm.host_of(4), None);
         let mut data = vec![comm.rank() as f32; COUNT];
         let before = bytes_on_link();
         comm.all_reduce(&mut data, Reduce::Sum).unwrap();
@@ -179,7 +183,7 @@ fn a_cut_link_is_a_timeout_that_names_the_ranks_beyond_it() {
         let mut data = pattern(comm.rank(), 1 << 20);
         comm.all_reduce(&mut data, Reduce::Sum).unwrap();
         assert!(data == pattern_sum(5, 1 << 20));
-        let host = comm.host_of(comm.rank());
+        let host = comm.host_of(comm.rank()).unwrap();
         let neighbours = comm.split(Some(host as u32), 0).unwrap().unwrap();
         neighbours.barrier().unwrap();
         match comm.rank() {
@@ -419,7 +423,7 @@ fn a_program_can_start_and_finalise_mpi_itself() {
         let library = initialise_mpi(THREAD_MULTIPLE);
         let (comm, mut data) = (join(), [1]);
         comm.all_reduce(&mut data, Reduce::Sum).unwrap();
-        assert_eq!((data, comm.hosts()), ([3], 2));
+        assert_eq!((data, comm.host_count()), ([3], 2));
         finalise_mpi(library);
         assert_eq!(comm.barrier().unwrap_err().kind(), Abandoned);
     });
@@ -453,7 +457,7 @@ fn ranks_on_one_host_join_with_or_without_mpi() {
     let without = [&["env", "ROUNDEL_MPI_LIBRARY=/nowhere.so"], &late[..]].concat();
     let play = |_| {
         let comm = join();
-        assert_eq!((comm.size(), comm.hosts()), (2, 1));
+        assert_eq!((comm.size(), comm.host_count()), (2, 1));
         comm.barrier().unwrap();
     };
     scene(play, |stage| {

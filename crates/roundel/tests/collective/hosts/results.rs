@@ -74,7 +74,7 @@ fn many_hosts_agree_and_disagree() {
     const SIZE: usize = 70;
     let world: &dyn World = &Hosts::new(|rank| rank.min(66), Mode::Immediate);
     world.run(SIZE, |comm| {
-        assert_eq!(comm.hosts(), 67);
+        assert_eq!(comm.host_count(), 67);
         for count in [3, 20_000] {
             let mut data = vec![comm.rank() as i32; count];
             comm.all_reduce(&mut data, Reduce::Sum).unwrap();
@@ -137,7 +137,7 @@ fn long_blocks_arrive_whole_on_unequal_hosts() {
 fn ranks_on_one_host_never_start_the_network() {
     Hosts::new(|_| 3, Mode::Polled).watch(3, patient(), |comm, processes| {
         comm.barrier().unwrap();
-        assert!(comm.hosts() == 1 && processes.iter().all(|it| it.port.get().is_none()));
+        assert!(comm.host_count() == 1 && processes.iter().all(|it| it.port.get().is_none()));
     });
 }
 
@@ -151,6 +151,6 @@ fn a_sub_group_within_a_host_sends_nothing() {
         let sent = || processes[comm.rank()].bytes_sent.load(SeqCst);
         let before = sent();
         group.all_reduce(&mut [1; 100], Reduce::Sum).unwrap();
-        assert_eq!((group.hosts(), sent()), (1, before));
+        assert_eq!((group.host_count(), sent()), (1, before));
     });
 }

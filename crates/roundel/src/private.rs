@@ -1,0 +1,91 @@
+//! What Roundel's own front ends and tests need beyond the public interface.
+//!
+//! Anything here can change in any release, so those crates require this one's exact version.
+//! Each method is documented where it is written.
+
+pub use crate::runtime::platform::{CudaDriver, MpiLibrary, Platform};
+pub use crate::tensor::strided::StridedView;
+pub use crate::trace::hold_trace;
+pub use crate::wait::interruptible;
+
+/// Cells as bare pointers, for compiled code.
+pub mod foreign {
+    pub use crate::task::foreign::{Continuation, Object, drain};
+}
+
+/// The interface of an engine that moves bytes between hosts.
+pub mod network {
+    pub use crate::collective::hosts::{Activity, Network, Packet, Port, Room};
+}
+
+/// Traits that reach private methods of public types.
+#[allow(missing_docs)]
+pub mod prelude {
+    use std::time::{Duration, Instant};
+
+    use super::network::{Network, Port};
+    use crate::buffer::{ExternalRef, Usage};
+    use crate::collective::{Communicator, CommunicatorBuilder, Op};
+    use crate::task::{Pending, Spawner, Token};
+    use crate::tensor::{ArrayShape, Element};
+    use crate::{Error, Result};
+
+    /// Declares a trait whose methods call those of the same names on a type.
+    macro_rules! expose {
+        ($trait:ident for $type:ty: $(
+            fn $name:ident $([$($generic:tt)*])? ($($parameter:tt)*) -> $result:ty = $arguments:tt;
+        )*) => {
+            pub trait $trait {
+                $(fn $name $(<$($generic)*>)? ($($parameter)*) -> $result;)*
+            }
+
+            impl $trait for $type {
+                $(#[inline]
+                fn $name $(<$($generic)*>)? ($($parameter)*) -> $result {
+                    <$type>::$name $arguments
+                })*
+            }
+        };
+    }
+
+    expose! { PrivateCommunicator for Communicator:
+        fn run_blocks[T: Element, I: AsRef<[T]>, O: AsMut<[T]>](
+            &self, op: &Op, inputs: &[I], outputs: &mut [O]
+        ) -> Result<()> = (self, op, inputs, outputs);
+        fn start_blocks[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](
+            &self, op: &Op, inputs: Vec<I>, outputs: Vec<O>
+        ) -> Pending<(Vec<I>, Vec<O>)> = (self, op, inputs, outputs);
+        fn refuse(&self, op: &Op, cause: Error) -> Token = (self, op, cause);
+        fn hasten(&self, token: &Token, limit: Duration) -> () = (self, token, limit);
+        fn missing_ranks(&self) -> Vec<usize> = (self);
+        fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> = (self, op, input);
+    }
+
+    expose! { PrivateCommunicatorBuilder for CommunicatorBuilder:
+        fn staging_limit(self, bytes: usize) -> Self = (self, bytes);
+        fn host_label(self, label: u64) -> Self = (self, label);
+        fn join_hosts(
+            &self,
+            rank: usize,
+            size: usize,
+            all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+            connect: impl FnOnce(Port) -> Result<Box<dyn Network>>
+        ) -> Result<Communicator> = (self, rank, size, all_gather, connect);
+    }
+
+    expose! { PrivateUsage for Usage:
+        fn pin(&self) -> ExternalRef = (self);
+        fn wait_until_enqueued(&self, deadline: Instant) -> Result<()> = (self, deadline);
+    }
+
+    expose! { PrivateArrayShape for ArrayShape:
+        fn pack(&self, host: &[u8], stored: &mut [u8]) -> () = (self, host, stored);
+        fn unpack(&self, stored: &[u8], host: &mut [u8]) -> () = (self, stored, host);
+        fn write_sizes(&self, stored: &mut [u8], sizes: &[usize]) -> Result<()> = (self, stored, sizes);
+        fn logical(&self, stored: &[u8]) -> Result<ArrayShape> = (self, stored);
+    }
+
+    expose! { PrivateSpawner for Spawner:
+        fn with_current[T](look: impl FnOnce(Option<&Spawner>) -> T) -> T = (look);
+    }
+}
