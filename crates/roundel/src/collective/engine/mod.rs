@@ -1,12 +1,14 @@
 //! Decides which thread advances a rank's state machines.
 //!
 //! A blocking collective with nothing queued before it runs on the caller's stack, and allocates
-//! nothing. So does a small blocking send or receive that has little to wait for. Any other call becomes a [`Job`] in one of two [`Lane`]s, and is advanced by:
+//! nothing. So does a small blocking send or receive that has little to wait for. Any other call
+//! becomes a [`Job`] in one of two [`Lane`]s, and is advanced by:
 //!
 //! - the thread that issues it, and the one that makes its input ready;
 //! - a thread of another rank that has just unblocked it, if the step is light;
 //! - its caller, if that is blocked on it, or else the rank's [`progress`] thread.
 
+mod blocking;
 mod drive;
 mod job;
 mod lane;
@@ -15,36 +17,31 @@ mod queue;
 mod tracing;
 
 use std::mem::take;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
 
 pub(super) use drive::Drive;
 use drive::Effort;
-use job::Borrowed;
 pub(super) use job::{Job, Memory};
 use lane::Lane;
 pub(super) use lane::Work;
 use progress::Progress;
 use queue::Queue;
 
-use super::blame::Blame;
-use super::call::Call;
 use super::hosts::Hosts;
 use super::link::{Link, Topic};
-use super::mail::{Mailbox, Received, Transfer};
+use super::mail::{Mailbox, Transfer};
 use super::op::Op;
-use super::span::Operands;
 use super::transport::Transport;
 use crate::error::contain;
 use crate::task::together;
 use crate::trace;
 use crate::wait::sync::Mutex;
-use crate::wait::{Wait, Waited};
-use crate::{Error, Result, WaitPolicy};
+use crate::{Error, WaitPolicy};
 
 /// What a job is to do.
 pub(super) enum Request {
@@ -92,177 +89,6 @@ impl Engine {
             hosts.attach(&engine);
         }
         engine
-    }
-
-    /// Runs a collective to its end.
-    ///
-    /// # Safety
-    /// The operands must be borrowed for the length of this call.
-    pub(super) unsafe fn run(&self, op: &Op, operands: Operands) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match trace::may_be_on() {
-                true => self.run_traced(op, operands),
-                false => self.run_with(op, operands, Call::poll),
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::run`]. `poll` must poll the call and give its result.
-    #[inline(always)]
-    unsafe fn run_with(
-        &self,
-        op: &Op,
-        operands: Operands,
-        mut poll: impl FnMut(&mut Call, &Link, &mut Drive) -> Option<Result<()>>,
-    ) -> Result<()> {
-        let link = &self.link;
-        link.check_open()?;
-        if link.hosts.is_some() || !self.collectives.take_idle() {
-            let request = Request::Collective(op.clone());
-            // SAFETY: the caller's promise is the same.
-            return unsafe { self.run_queued(request, operands) }.map(drop);
-        }
-        let mut call = Call::new();
-        // SAFETY: `block_on` polls the call to its end, and the baton keeps other calls out.
-        unsafe { call.prepare(link, op, Ok(&operands)) };
-        let mut drive = Drive::new(Effort::Full);
-        let result = self.block_on(op.deadline, None, None, || {
-            let result = poll(&mut call, link, &mut drive);
-            if !drive.errands.is_empty() {
-                self.run_errands(&mut drive);
-            }
-            (result, false)
-        });
-        if self.collectives.release(0) {
-            self.advance(Topic::Collectives, Effort::Light);
-        }
-        result
-    }
-
-    /// Runs a send or a receive to its end.
-    ///
-    /// # Safety
-    /// As for [`Self::run`].
-    #[inline]
-    pub(super) unsafe fn transfer(&self, transfer: Transfer, memory: Operands) -> Result<Received> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match trace::may_be_on() {
-                true => self.transfer_traced(transfer, memory),
-                false => self.transfer_untraced(transfer, memory),
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::run`].
-    #[inline(never)]
-    unsafe fn transfer_untraced(&self, transfer: Transfer, memory: Operands) -> Result<Received> {
-        let link = &self.link;
-        link.check_open()?;
-        if link.hosts.is_none() && self.mail.take_idle() {
-            let mut drive = Drive::new(Effort::Light);
-            let done = self.mail.with_work(|mailbox| {
-                // SAFETY: the caller's promise covers the memory, and the baton the inbox.
-                unsafe { mailbox.shortcut(&transfer, &memory, link, &mut drive) }
-            });
-            if self.mail.release(0) {
-                drive.help(link.rank, Topic::Mail);
-            }
-            self.run_errands(&mut drive);
-            if let Some(received) = done {
-                return Ok(received);
-            }
-        }
-        Transfer::record_blocking(Some(&transfer), link);
-        // SAFETY: the caller's promise is the same.
-        let result = unsafe { self.run_queued(Request::Transfer(transfer), memory) };
-        Transfer::record_blocking(None, link);
-        result
-    }
-
-    /// # Safety
-    /// As for [`Self::run`].
-    #[inline(never)]
-    unsafe fn run_queued(&self, request: Request, operands: Operands) -> Result<Received> {
-        let (topic, deadline) = (request.topic(), request.deadline());
-        let transfer = match request {
-            Request::Transfer(transfer) => Some(transfer),
-            Request::Collective(_) => None,
-        };
-        let outcome = Arc::new(OnceLock::new());
-        let memory = Box::new(Borrowed {
-            operands,
-            outcome: outcome.clone(),
-        });
-        let watch = None;
-        self.push(request, Job { memory, watch });
-        let across = self.link.hosts.as_deref().map(|hosts| (hosts, topic));
-        self.block_on(deadline, across, transfer.as_ref(), || {
-            let streamed = outcome.get().is_none() && self.advance(topic, Effort::Full);
-            (outcome.get().cloned(), streamed)
-        })
-    }
-
-    /// Polls until there is a result. Past the deadline it ends the group, and goes on polling
-    /// until the call has its memory back. `poll` also says whether data is streaming.
-    /// A call `across` hosts may have to poll their network. It is a collective, if not a `transfer`.
-    #[inline(always)]
-    fn block_on<T>(
-        &self,
-        deadline: Option<Instant>,
-        across: Option<(&Hosts, Topic)>,
-        transfer: Option<&Transfer>,
-        mut poll: impl FnMut() -> (Option<T>, bool),
-    ) -> T {
-        let (link, words) = (&self.link, self.link.words());
-        let no_unwinding = AbortOnUnwind;
-        let blame = || transfer.map_or_else(|| Blame::round(link), |it| it.blame(link));
-        let describe = || link.describe(transfer);
-        let mut wait = (Wait::with_policy(&link.policy).deadline(deadline))
-            .crowded(link.shares_cores)
-            .about(&describe);
-        loop {
-            let round = link.round();
-            let mut look = || {
-                let (result, streamed) = poll();
-                if result.is_none() && words.inbox_wanted.load(Relaxed) != 0 {
-                    self.advance(Topic::Mail, Effort::Light);
-                }
-                // After any progress the wait begins again, by spinning.
-                (result.is_some() || streamed || link.round() != round).then_some(result)
-            };
-            let waited = match across {
-                None => wait.until(&words.signal, look),
-                Some((hosts, topic)) => hosts.wait(&mut wait, topic, link, &mut || {
-                    // Its senders get credit only for the mail that this rank has taken.
-                    if topic == Topic::Collectives && hosts.has_mail() {
-                        self.advance(Topic::Mail, Effort::Light);
-                    }
-                    look()
-                }),
-            };
-            match waited {
-                Waited::Ready(Some(result)) => {
-                    std::mem::forget(no_unwinding);
-                    return result;
-                }
-                Waited::Ready(None) => wait.forget_record(),
-                Waited::Slow => {
-                    let blame = blame();
-                    wait.warn(blame.message(link, wait.elapsed()), blame.ranks);
-                }
-                Waited::TimedOut => {
-                    self.fail(match wait.was_interrupted() {
-                        true => blame().interrupt(link, wait.elapsed()),
-                        false => blame().timeout(link, wait.elapsed()),
-                    });
-                    wait = Wait::new(None).crowded(link.shares_cores);
-                }
-            }
-        }
     }
 
     /// Gives a call its place in the order, and leaves it to finish in the background.
@@ -347,13 +173,6 @@ impl Engine {
         self.link.ring(self.link.rank);
     }
 
-    /// Waits until a rank that is leaving has no background job.
-    pub(super) fn drain(&self) {
-        let link = &self.link;
-        let idle = || (link.words().background.iter()).all(|jobs| jobs.load(SeqCst) == 0);
-        self.block_on(None, None, None, || (idle().then_some(()), false));
-    }
-
     /// Does all that can be done without waiting. Returns whether data is streaming.
     fn advance(&self, topic: Topic, effort: Effort) -> bool {
         let mut drive = Drive::new(effort);
@@ -433,15 +252,5 @@ impl Engine {
                 words.signal.notify();
             }
         }
-    }
-}
-
-/// Nothing in a blocked call can panic, short of a bug. If it did, unwinding would free memory that
-/// other threads are using.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
     }
 }
