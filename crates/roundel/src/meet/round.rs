@@ -20,6 +20,9 @@ pub const MAX_PARTICIPANTS: usize = 1 << 20;
 /// What a barrier expects in place of a result, so that it pairs only with other barriers.
 enum Barrier {}
 
+/// What the last to arrive does with the round.
+type Lead<'a, K> = dyn FnMut(&Taken<'_, K>) -> Outcome + 'a;
+
 /// What messages call a round.
 #[derive(Clone, Copy)]
 pub(super) struct Label<'a> {
@@ -94,24 +97,37 @@ impl<K: Eq + Sync> Round<'_, K> {
         self.attend(seat, &mut |_| Ok(None)).map(drop)
     }
 
-    fn attend(&self, seat: Seat<'_, K>, lead: &mut dyn FnMut(&Taken<'_, K>) -> Outcome) -> Outcome {
+    #[inline]
+    fn attend(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
+        match trace::may_be_on() {
+            true => self.attend_traced(seat, lead),
+            false => self.attend_untraced(seat, lead),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn attend_traced(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
+        let mut span = trace::span(|| self.event());
+        let outcome = self.attend_untraced(seat, &mut |round| {
+            let _leader = span.inner("leader");
+            lead(round)
+        });
+        span.note_outcome(&outcome);
+        outcome
+    }
+
+    fn attend_untraced(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
         if self.rank >= self.size || self.size > MAX_PARTICIPANTS {
             return Err(self.out_of_range());
         }
-        let mut span = trace::span(|| self.event());
         // SAFETY: `join` either drops the reference, or puts it in a `Taken`, which answers it even
         // when dropped, or leaves it in the room, and then `Waiting` outstays it.
         let shared = unsafe { seat.share() };
-        let outcome = match self.room.join(shared, self.hash, self.size) {
-            Joined::Waiting => {
-                let waiting = Waiting(self.room, &seat);
-                let _wait = span.inner("wait");
-                waiting.wait(self)
-            }
+        match self.room.join(shared, self.hash, self.size) {
+            Joined::Waiting => Waiting(self.room, &seat).wait(self),
             Joined::Leading(mut round) => {
-                let leader = span.inner("leader");
                 let outcome = lead(&round);
-                drop(leader);
                 round.answer(&outcome);
                 outcome
             }
@@ -121,9 +137,7 @@ impl<K: Eq + Sync> Round<'_, K> {
                 outcome
             }
             Joined::Closed(cause) => Err(cause),
-        };
-        span.note_outcome(&outcome);
-        outcome
+        }
     }
 }
 
@@ -219,6 +233,7 @@ struct Waiting<'a, K>(&'a Room<K>, &'a Seat<'a, K>);
 impl<K> Waiting<'_, K> {
     fn wait(self, round: &Round<'_, K>) -> Outcome {
         let Self(room, seat) = self;
+        let _span = trace::span(|| Event::new("rendezvous", "wait"));
         let describe = || round.describe(room.missing(seat));
         let mut wait = Wait::with_policy(round.policy)
             .about(&describe)
