@@ -128,19 +128,24 @@ impl TraceFile {
             }
         };
         let head = if start == 0 { HEAD } else { "" };
-        let written = self.write_at(start, &[head.as_bytes(), lines, last.as_bytes()]);
+        let text = [head.as_bytes(), lines, last.as_bytes()].concat();
+        // Another process, which is allowed more, may have taken the file past this one's limit.
+        if start + text.len() as u64 > system::file_size_limit() {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        // One write, so that a kill or a reader seldom finds the bracket missing.
+        let written = self.write_at(start, &text);
         if written.is_err() && start > 0 {
             // With the disk full, what was there before can still be left whole.
             self.file.set_len(start + 1)?;
-            self.write_at(start, &[b"]"])?;
+            self.write_at(start, b"]")?;
         }
         written.map(|()| appended)
     }
 
-    fn write_at(&mut self, start: u64, parts: &[&[u8]]) -> io::Result<()> {
+    fn write_at(&mut self, start: u64, text: &[u8]) -> io::Result<()> {
         self.file.seek(SeekFrom::Start(start))?;
-        // One write, so that a kill or a reader seldom finds the bracket missing.
-        self.file.write_all(&parts.concat())
+        self.file.write_all(text)
     }
 
     /// Where the last whole line ends, and whether it says that the trace is full. No more than a

@@ -79,7 +79,8 @@ fn start() {
     match recorder {
         Ok(recorder) => {
             RECORDER.store(std::ptr::from_ref(recorder).cast_mut(), Release);
-            STATE.store(ON, Release);
+            // Its first write may have found the file full, and stopped it.
+            let _ = STATE.compare_exchange(STARTING, ON, Release, Relaxed);
         }
         Err(error) => {
             stop();

@@ -3,9 +3,11 @@
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::{fs, thread};
+use std::process::Command;
+use std::{fmt, fs, thread};
 
 use roundel::meet::Rendezvous;
+use roundel::task::Pool;
 use roundel::{Communicator, Result};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -181,21 +183,60 @@ fn the_trace_ends_at_its_limit_and_the_program_goes_on() {
 }
 
 #[test]
+fn a_process_that_finds_the_trace_full_records_nothing() {
+    #[derive(Hash, PartialEq, Eq)]
+    struct Unrecorded;
+
+    impl fmt::Debug for Unrecorded {
+        fn fmt(&self, _: &mut fmt::Formatter<'_>) -> fmt::Result {
+            panic!("an event is kept that will never be written")
+        }
+    }
+
+    let stage = stage(|part| match part {
+        0 => mark_many("round", 5000).map(|()| pause()),
+        _ => Rendezvous::new("late").round(&Unrecorded, 0, 1).barrier(),
+    });
+    let _first = Child::start(stage.command(0).env("ROUNDEL_TRACE_LIMIT", "1")).paused();
+    until_written(&stage.path, "the trace is full", 1);
+    assert_eq!(stage.start(1).finish(), "");
+}
+
+/// Runs `command` under `ulimit -f`, where a write beyond `bytes` is fatal. Gives its standard error.
+fn run_with_files_limited_to(bytes: u64, command: &mut Command) -> String {
+    let (current, maximum) = (Some(bytes), Some(bytes));
+    // SAFETY: the closure makes one system call.
+    unsafe {
+        command.pre_exec(move || Ok(setrlimit(Resource::Fsize, Rlimit { current, maximum })?));
+    }
+    Child::start(command).finish()
+}
+
+#[test]
 fn the_limit_on_file_sizes_does_not_kill_the_program() {
     let stage = stage(|_| mark_many("round", 1000));
-    let (mut command, current) = (stage.command(0), Some(10_000));
-    let limit = Rlimit {
-        current,
-        maximum: current,
-    };
-    // SAFETY: the closure makes one system call.
-    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
-    assert!(
-        Child::start(&mut command)
-            .finish()
-            .contains("limit of 10000 bytes")
-    );
+    let said = run_with_files_limited_to(10_000, &mut stage.command(0));
+    assert!(said.contains("limit of 10000 bytes"), "{said}");
     assert!(!stage.trace().named("round").is_empty());
+}
+
+#[test]
+fn nor_does_a_limit_that_the_trace_has_already_passed() {
+    let stage = stage(|part| mark_many(&part.to_string(), 100).map(|()| pause()));
+    let first = stage.start(0).paused();
+    until_written(&stage.path, "leader", 200);
+    let said = run_with_files_limited_to(10_000, &mut stage.command(1));
+    assert!(said.contains("file too large"), "{said}");
+    assert_eq!(first.finish(), "");
+    assert_eq!(stage.trace().named("0").len(), 100);
+}
+
+/// A pool makes the file that `roundel status` reads, whether or not there is a trace.
+#[test]
+fn nor_does_a_limit_of_zero() {
+    let stage = stage(|_| Pool::builder().workers(1).build().map(drop));
+    let said = run_with_files_limited_to(0, stage.command(0).env_remove("ROUNDEL_TRACE"));
+    assert_eq!(said, "");
 }
 
 #[test]

@@ -35,6 +35,9 @@ impl Board {
         // The kernel answers a longer file with a signal.
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         let count = limit.min(MAX_BYTES as u64) as usize / SLOT_BYTES;
+        if count == 0 {
+            return None;
+        }
         let (len, flags) = (
             count * SLOT_BYTES,
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -44,9 +47,7 @@ impl Board {
         fs::ftruncate(&file, len as u64).ok()?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).ok()?;
         let header = Header::new(std::process::id());
-        rustix::io::pwrite(&file, bytemuck::bytes_of(&header), 0)
-            .ok()
-            .filter(|_| count != 0)?;
+        rustix::io::pwrite(&file, bytemuck::bytes_of(&header), 0).ok()?;
         let (anywhere, access) = (std::ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping disturbs nothing. It is aligned, is never unmapped, cannot lose its
         // pages, and is used only as atomics.
