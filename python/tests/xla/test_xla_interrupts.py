@@ -20,6 +20,7 @@ def test_interrupts_and_exit(inherited):
     )
     steps = [
         *["infeed"] * 4,
+        *["first use"] * 2,
         "busy loop",
         "collective",
         "stream",

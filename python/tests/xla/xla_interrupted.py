@@ -61,6 +61,29 @@ for size, wait in itertools.product([1, 300], [np.asarray, jax.block_until_ready
 
 
 @jax.jit
+def starts_late(x, steps, source, sink):
+    order = rjax.outfeed(rjax.order(), sink, 0)
+    x = lax.fori_loop(0, steps, lambda _, x: jnp.sin(x), x + order)
+    order += (x.sum() > 1e30).astype(np.uint8)
+    return rjax.infeed(order, source, SCALAR, timeout=PATIENCE)[0]
+
+
+# It computes for longer than the signal takes. JAX runs only the small one on this thread.
+for size, steps in [(1, 20_000_000), (300, 400)]:
+    source, sink = roundel.Infeed(), roundel.Outfeed()
+    once_running(sink)
+    arguments = jnp.ones((size, size)), steps, rjax.handle(source), rjax.handle(sink)
+    is_interrupted("first use", lambda: np.asarray(starts_late(*arguments)))  # noqa: B023
+    with pytest.raises(roundel.CancelledError, match="interrupted"):
+        source.pop(timeout=PATIENCE)
+
+# Python has handled all of those, so they are not for a later program.
+source, sink = roundel.Infeed(), roundel.Outfeed()
+source.push(np.float32(7))
+assert waits(jnp.ones((300, 300)), rjax.handle(source), rjax.handle(sink)) == 7
+
+
+@jax.jit
 def never_waits():
     def body(order):
         return rjax.infeed_or_end(order, source, SCALAR)[2]

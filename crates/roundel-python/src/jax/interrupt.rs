@@ -107,4 +107,5 @@ extern "C" fn on_signal(signal: c_int) {
     // Python first, so that whoever sees a program fail has the `KeyboardInterrupt` pending.
     pythons(signal);
     COUNT.fetch_add(1, SeqCst);
+    super::echo::send();
 }

@@ -4,6 +4,7 @@ mod abi;
 mod arrays;
 mod call;
 mod collectives;
+mod echo;
 mod feeds;
 mod interrupt;
 mod port;
@@ -28,16 +29,17 @@ macro_rules! handler {
 
 /// Readies the process for programs, and gives the name and address of each handler.
 #[pyfunction]
-fn xla_start() -> Vec<(&'static str, usize)> {
+fn xla_start(py: Python<'_>) -> PyResult<Vec<(&'static str, usize)>> {
+    echo::listen(py)?;
     interrupt::watch();
-    vec![
+    Ok(vec![
         handler!(feeds::join),
         handler!(feeds::close),
         handler!(feeds::infeed),
         handler!(feeds::outfeed),
         handler!(feeds::agree),
         handler!(collectives::collective),
-    ]
+    ])
 }
 
 /// Ends programs' waits for feeds, as the interpreter is exiting.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use roundel::{Communicator, Error, ErrorKind, Result};
 
 use super::call::Caller;
-use super::interrupt;
+use super::{echo, interrupt};
 use crate::error::invalid;
 use crate::feed::Channel;
 use crate::lock;
@@ -106,7 +106,7 @@ impl Port {
             interrupt::watch();
             *visit = Visit {
                 run: Some(run),
-                interrupts: interrupt::count(),
+                interrupts: echo::handled(),
                 ..Visit::default()
             };
         }
