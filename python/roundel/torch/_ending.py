@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ def track(group: TorchGroup) -> None:
     if not _has_hook:
         _has_hook = True
         # A child of `multiprocessing` may end without running `atexit`.
-        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, _at_child_exit, exitpriority=0)
         atexit.register(_at_exit)
 
 
@@ -37,11 +38,41 @@ def leave(groups: Iterable[TorchGroup]) -> None:
     groups = list(groups)
     for group in groups:
         group.leave()
-    failure = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    is_failing = failure and not (isinstance(failure, SystemExit) and not failure.code)
-    deadline = time.monotonic() + (0 if is_failing else _PATIENCE)
+    deadline = time.monotonic() + (0 if _is_failing() else _PATIENCE)
     while time.monotonic() < deadline and not all(it.owes_nothing() for it in groups):
         time.sleep(0.001)
+
+
+def _is_failing() -> bool:
+    failure = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return (
+        bool(failure.code) if isinstance(failure, SystemExit) else failure is not None
+    )
+
+
+def _at_child_exit() -> None:
+    """Some versions of `multiprocessing` call this before they wait for the child's threads."""
+    if _is_failing() or not _awaited_threads():
+        _at_exit()
+    else:
+        # Some of those end only once this thread has gone on, as an executor's do.
+        threading.Thread(
+            target=_after_threads, name="roundel-exit", daemon=False
+        ).start()
+
+
+def _after_threads() -> None:
+    while threads := _awaited_threads():
+        threads[0].join()
+    _at_exit()
+
+
+def _awaited_threads() -> list[threading.Thread]:
+    """The other threads that the interpreter's exit waits for."""
+    others = [
+        it for it in threading.enumerate() if it is not threading.current_thread()
+    ]
+    return [it for it in others if it.is_alive() and not it.daemon]
 
 
 def _at_exit() -> None:

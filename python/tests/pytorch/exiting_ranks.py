@@ -3,10 +3,12 @@
 Prints each way's name and its ranks' exit codes. Ranks are forked, so torch is imported once.
 """
 
+import multiprocessing
 import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -51,7 +53,7 @@ def with_a_thread_that_waits(rank):
 def with_data_loader_workers(rank):
     import roundel.torch
 
-    shared = roundel.torch.empty(LARGE).fill_(1)
+    shared = roundel.torch.zeros(LARGE).fill_(1)
     work = dist.all_reduce(shared, async_op=True)
     work.get_future()
     for persistent in (False, True):
@@ -91,6 +93,19 @@ def by_an_exception(rank):
     sys.exit(1)
 
 
+def as_a_multiprocessing_child_with_threads(rank, store):
+    def late():
+        threading.main_thread().join()
+        with_calls_that_a_slower_rank_needs(rank)
+
+    global pool
+    dist.init_process_group("roundel", store, rank=rank, world_size=2)
+    # Its idle thread ends only when the interpreter tells it to.
+    (pool := ThreadPoolExecutor(1)).submit(int)
+    threading.excepthook = lambda _: os._exit(1)
+    threading.Thread(target=late).start()
+
+
 WAYS = [
     without_destroying,
     with_calls_that_a_slower_rank_needs,
@@ -114,6 +129,18 @@ def main(folder):
             children.append(child)
         codes = [os.waitstatus_to_exitcode(os.waitpid(it, 0)[1]) for it in children]
         print(way.__name__, *codes, flush=True)
+
+    way, fork = (
+        as_a_multiprocessing_child_with_threads,
+        multiprocessing.get_context("fork"),
+    )
+    store = f"file://{folder}/{way.__name__}"
+    children = [fork.Process(target=way, args=(rank, store)) for rank in range(2)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    print(way.__name__, *[child.exitcode for child in children], flush=True)
 
 
 main(sys.argv[1])

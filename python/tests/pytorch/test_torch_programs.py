@@ -26,7 +26,7 @@ def test_programs_end_cleanly(tmp_path):
     done = python("-W", "ignore", HERE / "exiting_ranks.py", tmp_path)
     codes = dict(line.split(" ", 1) for line in done.stdout.splitlines())
     assert codes.pop("by_an_exception") == "1 0"
-    assert (len(codes), set(codes.values()), done.stderr) == (6, {"0 0"}, ""), codes
+    assert (len(codes), set(codes.values()), done.stderr) == (7, {"0 0"}, ""), codes
 
 
 def test_mp_spawn_needs_no_import(tmp_path):
