@@ -1,4 +1,8 @@
-"""The host runtime under tensor programs."""
+"""The host runtime under tensor programs.
+
+`Communicator` has the collectives, `Infeed` and `Outfeed` are queues of arrays, and a `Runtime`
+has devices with tracked buffers. `roundel.torch` and `roundel.jax` serve those frameworks.
+"""
 
 # The `roundel` command forks, and torch imports this package at its own start. So importing it
 # must start no thread and import no framework, NumPy included.
@@ -17,12 +21,10 @@ from roundel._errors import (
     PanicError,
     TimeoutError,
     UnsupportedError,
-    WouldBlockError,
 )
 from roundel._native import (
     Buffer,
     Cell,
-    Collectives,
     Communicator,
     Device,
     DeviceArray,
@@ -41,7 +43,6 @@ __all__ = [
     "CancelledError",
     "Cell",
     "ClosedError",
-    "Collectives",
     "Communicator",
     "Device",
     "DeviceArray",
@@ -60,7 +61,6 @@ __all__ = [
     "Runtime",
     "TimeoutError",
     "UnsupportedError",
-    "WouldBlockError",
     "__version__",
     "cuda_device_count",
 ]

@@ -32,20 +32,16 @@ class TimeoutError(Error, builtins.TimeoutError):
     """A deadline passed."""
 
 
-class WouldBlockError(Error):
-    """A call that must not wait would have had to."""
-
-
 class CancelledError(Error):
     """The operation was called off, or a rank was interrupted in it."""
 
 
 class ClosedError(Error):
-    """The feed, group or runtime has been closed."""
+    """The feed or runtime has been closed."""
 
 
 class AbandonedError(Error):
-    """Whoever was to produce the result went away without doing so."""
+    """A rank has left its group, or whoever was to produce the result went away."""
 
 
 class PanicError(Error):
@@ -62,3 +58,8 @@ class OperatingSystemError(Error, OSError):
 
 class DeviceError(Error):
     """A GPU, or its driver, reported an error."""
+
+
+# Tracebacks and pickles then have the public name.
+for _class in (Error, *Error.__subclasses__()):
+    _class.__module__ = "roundel"

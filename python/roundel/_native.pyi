@@ -28,7 +28,7 @@ _Received = TypeVar("_Received")
 _Shape: TypeAlias = int | Sequence[int]
 _Key: TypeAlias = int | str | bytes | tuple[_Key, ...]
 _Reduction: TypeAlias = Literal[
-    "sum", "mean", "average", "prod", "product", "min", "max", "and", "or", "xor"
+    "sum", "average", "product", "min", "max", "and", "or", "xor"
 ]
 
 class _Shaped(Protocol):
@@ -45,16 +45,16 @@ class Cell(Generic[_T]):
     def done(self) -> bool: ...
     def result(self, timeout: float | None = None) -> _T: ...
     def exception(self, timeout: float | None = None) -> Exception | None: ...
-    def set_result(self, value: _T) -> None: ...
-    def set_exception(self, exception: BaseException) -> None: ...
-    def add_done_callback(self, callback: Callable[[Cell[_T]], object]) -> None: ...
+    def set_result(self, value: _T, /) -> None: ...
+    def set_exception(self, exception: BaseException, /) -> None: ...
+    def add_done_callback(self, callback: Callable[[Cell[_T]], object], /) -> None: ...
 
 @final
 class Runtime:
     def __new__(
         cls,
-        cpu_devices: int | None = None,
         *,
+        cpu_devices: int | None = None,
         cuda_devices: Sequence[int] | None = None,
         workers: int | None = None,
         memory_limit: int | None = None,
@@ -71,7 +71,7 @@ class Runtime:
         self, function: Callable[..., _T], /, *args: Any, **kwargs: Any
     ) -> Cell[_T]: ...
     def status(self) -> dict[str, Any]: ...
-    def close(self, timeout: float | None = None) -> None: ...
+    def close(self, *, timeout: float | None = None) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(
         self,
@@ -87,7 +87,7 @@ class Device:
     def id(self) -> int: ...
     @property
     def cuda_ordinal(self) -> int | None: ...
-    def put(self, array: object, *, copy: bool | None = True) -> Buffer: ...
+    def put(self, array: object, /, *, copy: bool | None = True) -> Buffer: ...
     def zeros(self, shape: _Shape, dtype: DTypeLike) -> Buffer: ...
     @overload
     def execute(
@@ -124,7 +124,7 @@ class _Buffer:
     def deleted(self) -> bool: ...
     def delete(self) -> None: ...
     def ready(self) -> Cell[Buffer]: ...
-    def numpy(self, timeout: float | None = None) -> NDArray[Any]: ...
+    def numpy(self, *, timeout: float | None = None) -> NDArray[Any]: ...
     def copy_to(self, device: Device) -> Buffer: ...
     def __array__(
         self, dtype: DTypeLike | None = None, copy: bool | None = None
@@ -138,6 +138,9 @@ class _Buffer:
         copy: bool | None = None,
     ) -> CapsuleType: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __bool__(self) -> bool: ...
+    def __int__(self) -> int: ...
+    def __float__(self) -> float: ...
     def __await__(self) -> Generator[Any, None, Buffer]: ...
 
 @final
@@ -170,11 +173,13 @@ class DeviceArray:
 
 @disjoint_base
 class Feed:
-    def push(self, item: object, timeout: float | None = None) -> None: ...
-    def push_many(self, items: object, timeout: float | None = None) -> None: ...
-    def pop(self, timeout: float | None = None) -> Any: ...
-    def pop_many(self, count: int, timeout: float | None = None) -> Any: ...
-    def close(self, exception: BaseException | None = None) -> None: ...
+    def push(self, item: object, /, *, timeout: float | None = None) -> None: ...
+    def push_stacked(
+        self, items: object, /, *, timeout: float | None = None
+    ) -> None: ...
+    def pop(self, *, timeout: float | None = None) -> Any: ...
+    def pop_stacked(self, count: int, *, timeout: float | None = None) -> Any: ...
+    def close(self, exception: BaseException | None = None, /) -> None: ...
     @property
     def closed(self) -> bool: ...
     def stats(self) -> dict[str, int]: ...
@@ -191,20 +196,20 @@ class Feed:
 
 @final
 class Infeed(Feed):
-    def __new__(cls, budget: int | None = None) -> Self: ...
+    def __new__(cls, *, budget: int | None = None) -> Self: ...
 
 @final
 class Outfeed(Feed):
-    def __new__(cls, budget: int | None = None) -> Self: ...
+    def __new__(cls, *, budget: int | None = None) -> Self: ...
 
 # A result is whatever was updated in place, a new NumPy array, or a new Buffer.
 @disjoint_base
-class Collectives(Generic[_Array, _Done, _Received]):
-    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
+class _Collectives(Generic[_Array, _Done, _Received]):
     def barrier(self, *, timeout: float | None = None) -> _Done: ...
     def all_reduce(
         self,
         array: object,
+        /,
         op: _Reduction = "sum",
         *,
         out: object = None,
@@ -213,6 +218,7 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def reduce(
         self,
         array: object,
+        /,
         op: _Reduction = "sum",
         *,
         root: int = 0,
@@ -222,14 +228,16 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def broadcast(
         self,
         array: object,
-        root: int = 0,
+        /,
         *,
+        root: int = 0,
         out: object = None,
         timeout: float | None = None,
     ) -> _Array: ...
     def all_gather(
         self,
         array: object,
+        /,
         *,
         counts: Sequence[int] | None = None,
         out: object = None,
@@ -238,8 +246,9 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def gather(
         self,
         array: object,
-        root: int = 0,
+        /,
         *,
+        root: int = 0,
         counts: Sequence[int] | None = None,
         out: object = None,
         timeout: float | None = None,
@@ -247,8 +256,9 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def scatter(
         self,
         array: object,
-        root: int = 0,
+        /,
         *,
+        root: int = 0,
         counts: Sequence[int] | None = None,
         out: object = None,
         timeout: float | None = None,
@@ -256,6 +266,7 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def reduce_scatter(
         self,
         array: object,
+        /,
         op: _Reduction = "sum",
         *,
         counts: Sequence[int] | None = None,
@@ -265,6 +276,7 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def all_to_all(
         self,
         array: object,
+        /,
         *,
         send_counts: Sequence[int] | None = None,
         receive_counts: Sequence[int] | None = None,
@@ -274,13 +286,14 @@ class Collectives(Generic[_Array, _Done, _Received]):
     def permute(
         self,
         array: object,
+        /,
         source: int | None,
         *,
         out: object = None,
         timeout: float | None = None,
     ) -> _Array: ...
     def send(
-        self, array: object, to: int, *, tag: int = 0, timeout: float | None = None
+        self, array: object, /, to: int, *, tag: int = 0, timeout: float | None = None
     ) -> _Done: ...
     def receive(
         self,
@@ -292,7 +305,7 @@ class Collectives(Generic[_Array, _Done, _Received]):
     ) -> _Received: ...
 
 @final
-class Communicator(Collectives[Any, None, tuple[int, int]]):
+class Communicator(_Collectives[Any, None, tuple[int, int]]):
     @staticmethod
     def threads(
         size: int, *, timeout: float = 600.0, warn_after: float = 30.0
@@ -321,10 +334,10 @@ class Communicator(Collectives[Any, None, tuple[int, int]]):
     @property
     def background(
         self,
-    ) -> Collectives[Cell[Any], Cell[None], Cell[tuple[int, int]]]: ...
+    ) -> _Collectives[Cell[Any], Cell[None], Cell[tuple[int, int]]]: ...
     def split(self, color: int | None, key: int = 0) -> Communicator | None: ...
     def zeros(self, shape: _Shape, dtype: DTypeLike) -> NDArray[Any]: ...
-    def abort(self, exception: BaseException) -> None: ...
+    def abort(self, exception: BaseException, /) -> None: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(
@@ -353,7 +366,7 @@ class Rendezvous:
     def barrier(
         self, key: _Key, rank: int, size: int, *, timeout: float | None = None
     ) -> None: ...
-    def abort(self, exception: BaseException) -> None: ...
+    def abort(self, exception: BaseException, /) -> None: ...
 
 # The torch.distributed backend.
 

@@ -51,7 +51,7 @@ fn job(job: &Job) -> Value {
         "size": job.size,
         "ranks": each(&job.ranks, rank),
         "stragglers": job.stragglers,
-        "cycles": each(&job.cycles, |cycle: &Cycle| each(&cycle.steps, step)),
+        "cycles": each(&job.cycles, cycle),
     })
 }
 
@@ -75,6 +75,10 @@ fn wait(wait: &Wait) -> Value {
         "thread": wait.thread,
         "thread_name": wait.thread_name,
     })
+}
+
+fn cycle(cycle: &Cycle) -> Value {
+    json!({"steps": each(&cycle.steps, step)})
 }
 
 fn step(step: &Step) -> Value {

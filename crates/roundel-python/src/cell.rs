@@ -132,16 +132,19 @@ impl Cell {
     }
 
     /// Gives a cell from `Cell()` its value.
+    #[pyo3(signature = (value, /))]
     fn set_result(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<()> {
         self.resolve(py, Ok(Value::Object(value)))
     }
 
     /// Fails a cell from `Cell()`.
+    #[pyo3(signature = (exception, /))]
     fn set_exception(&self, exception: &Bound<'_, PyBaseException>) -> PyResult<()> {
         self.resolve(exception.py(), Err(self.cause.error(exception)))
     }
 
     /// Calls `callback(cell)` on the thread that resolves the cell, or now. It should not block.
+    #[pyo3(signature = (callback, /))]
     fn add_done_callback(this: &Bound<'_, Self>, callback: Py<PyAny>) -> PyResult<()> {
         let cell = this.clone().unbind();
         this.get().token(this.py())?.on_ready(|_| {

@@ -74,7 +74,7 @@ impl Device {
     ///
     /// With `copy=False` it uses the array's own memory or raises, and with `copy=None` it does so
     /// if it can. Donating such a buffer writes to the array, unless that is read-only.
-    #[pyo3(signature = (array, *, copy=Some(true)), text_signature = "($self, array, *, copy=True)")]
+    #[pyo3(signature = (array, /, *, copy=Some(true)), text_signature = "($self, array, /, *, copy=True)")]
     fn put<'py>(
         this: &Bound<'py, Self>,
         array: &Bound<'py, PyAny>,

@@ -9,13 +9,12 @@ use roundel::{Error, ErrorKind};
 use crate::cause::CauseRef;
 
 /// Each kind and its class. Any other kind is a plain `roundel.Error`.
-const CLASSES: [(ErrorKind, &str); 13] = [
+const CLASSES: [(ErrorKind, &str); 12] = [
     (ErrorKind::InvalidArgument, "InvalidArgumentError"),
     (ErrorKind::InvalidState, "InvalidStateError"),
     (ErrorKind::Unsupported, "UnsupportedError"),
     (ErrorKind::Mismatch, "MismatchError"),
     (ErrorKind::Timeout, "TimeoutError"),
-    (ErrorKind::WouldBlock, "WouldBlockError"),
     (ErrorKind::Cancelled, "CancelledError"),
     (ErrorKind::Closed, "ClosedError"),
     (ErrorKind::Abandoned, "AbandonedError"),

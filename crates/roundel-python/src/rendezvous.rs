@@ -152,6 +152,7 @@ impl Rendezvous {
     }
 
     /// Fails every waiting round and every later one, with an error for `exception`.
+    #[pyo3(signature = (exception, /))]
     fn abort(&self, exception: &Bound<'_, PyBaseException>) -> PyResult<()> {
         let table = self.table.get(exception.py())?;
         table.abort(self.cause.error(exception));

@@ -104,7 +104,7 @@ fn tuple<T>(
 impl Runtime {
     #[new]
     #[pyo3(signature = (
-        cpu_devices=None, *, cuda_devices=None, workers=None, memory_limit=None, infeed_budget=None,
+        *, cpu_devices=None, cuda_devices=None, workers=None, memory_limit=None, infeed_budget=None,
         outfeed_budget=None
     ))]
     fn new(
@@ -182,7 +182,7 @@ impl Runtime {
     }
 
     /// Closes the feeds, and waits for the tasks that are queued or running. Buffers stay readable.
-    #[pyo3(signature = (timeout=None))]
+    #[pyo3(signature = (*, timeout=None))]
     fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (deadline, ended) = (deadline_or_forever(py, timeout)?, self.shared.close());
         let is_own = |current: Handle| {

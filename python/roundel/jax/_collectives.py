@@ -24,7 +24,6 @@ Tree = TypeVar("Tree")
 
 _LINEAR = ("sum", "average")
 _REDUCTIONS = (*_LINEAR, "product", "min", "max", "and", "or", "xor")
-_NUMPY_NAMES = {"mean": "average", "prod": "product"}
 
 # JAX has no public way to declare an ordered effect, but gives its own to whoever traces one.
 (ORDERED,) = jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=True))().effects
@@ -49,6 +48,7 @@ class _Call:
 
 def all_reduce(
     x: Tree,
+    /,
     comm: Communicator,
     op: str = "sum",
     *,
@@ -56,6 +56,9 @@ def all_reduce(
     ordered: bool = True,
 ) -> Tree:
     """Gives every rank the element-wise reduction of all ranks' `x`, which may be a pytree.
+
+    `op` is "sum", "average", "product", "min", "max", "and", "or" or "xor". The first two are
+    differentiable. `timeout` is in seconds, and replaces the communicator's.
 
     With `ordered=False` the call counts as a pure function, which JAX dispatches faster but may
     drop, merge or reorder. That is safe if its result is used, and data alone fixes its place
@@ -67,6 +70,7 @@ def all_reduce(
 
 def all_gather(
     x: Tree,
+    /,
     comm: Communicator,
     *,
     axis: int = 0,
@@ -87,6 +91,7 @@ def all_gather(
 
 def reduce_scatter(
     x: Tree,
+    /,
     comm: Communicator,
     op: str = "sum",
     *,
@@ -123,7 +128,6 @@ def _describe(
 ) -> _Call:
     if not isinstance(comm, Communicator):
         raise TypeError(f"expected a roundel.Communicator, found {comm!r}")
-    op = _NUMPY_NAMES.get(op, op)
     if op not in _REDUCTIONS:
         raise InvalidArgumentError(
             f"unknown reduction {op!r}: expected one of {', '.join(_REDUCTIONS)}"

@@ -50,7 +50,7 @@ def order(*parties: Feeds | Communicator) -> Array:
 
 
 def infeed(
-    order: Array, feed: Feeds, like: Any, *, timeout: float | None = None
+    order: Array, feed: Feeds, /, like: Any, *, timeout: float | None = None
 ) -> tuple[Any, Array]:
     """Waits for the next item of `feed`, and gives it with the next ordering value.
 
@@ -62,7 +62,7 @@ def infeed(
 
 
 def infeed_or_end(
-    order: Array, feed: Feeds, like: Any, *, timeout: float | None = None
+    order: Array, feed: Feeds, /, like: Any, *, timeout: float | None = None
 ) -> tuple[Any, Array, Array]:
     """As `infeed`, but gives `(item, ended, order)`. Once the stream has ended, items are zeros."""
     item, outcome, order = _receive(order, feed, like, timeout, may_end=True)
@@ -70,7 +70,7 @@ def infeed_or_end(
 
 
 def outfeed(
-    order: Array, feed: Feeds, item: Any, *, timeout: float | None = None
+    order: Array, feed: Feeds, item: Any, /, *, timeout: float | None = None
 ) -> Array:
     """Waits for room, sends the pytree `item`, and gives the next ordering value."""
     ports = _ports(feed, Outfeed)
@@ -82,7 +82,7 @@ def outfeed(
     return _agree(order, ports, outcome, [])[0]
 
 
-def close(order: Array, feed: Feeds) -> Array:
+def close(order: Array, feed: Feeds, /) -> Array:
     """Ends the stream of `feed` from inside the program, and gives the next ordering value."""
     return _call("close", [], order, _ports(feed, Feed))[0]
 

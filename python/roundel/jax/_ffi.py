@@ -45,7 +45,7 @@ def number(party: Party) -> int:
         return _numbers[party]
 
 
-def handle(feeds: Feed | Sequence[Feed]) -> NDArray[np.uint32]:
+def handle(feeds: Feed | Sequence[Feed], /) -> NDArray[np.uint32]:
     """An array that stands for a feed, or for each of a list of feeds.
 
     Pass it to a jitted function, which then serves any feed without being compiled again.

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, final
 
 import jax
 import numpy as np
@@ -42,6 +42,7 @@ def stream(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,
     items: Iterable[Any],
+    /,
     *,
     stacked: bool = False,
     budget: int | None = None,
@@ -58,7 +59,7 @@ def stream(
     try:
         first = next(items)
     except StopIteration:
-        return Stream(None, state)
+        return Stream._of(None, state)
     shapes, structure = jax.tree.flatten(jax.tree.map(_feeds.describe, first))
     if stacked:
         if not shapes or any(shape.ndim == 0 for shape in shapes):
@@ -87,21 +88,31 @@ def stream(
     run.start(
         program, state, items if prepare is None else map(prepare, items), stacked
     )
-    return Stream(run, state)
+    return Stream._of(run, state)
 
 
+@final
 class Stream(Generic[State]):
     """A running loop, from `stream`. Iterating gives each step's output, as NumPy arrays.
 
     The loop pauses while too many outputs are unread. It stops if the stream is closed or dropped.
     """
 
-    def __init__(self, run: "_Run | None", state: State) -> None:
+    _run: "_Run | None"
+    _state: State | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Stream is made by roundel.jax.stream")
+
+    @classmethod
+    def _of(cls, run: "_Run | None", state: State) -> "Stream[State]":
+        self = cls.__new__(cls)
         self._run = run
         # A run has the final state, so the first need not be kept.
         self._state = state if run is None else None
         if run is not None:
             weakref.finalize(self, run.cancel).atexit = False
+        return self
 
     def __iter__(self) -> Iterator[Any]:
         run = self._run
@@ -166,7 +177,7 @@ class _Run:
             ).start()
 
     def _load(self, items: Iterator[Any], stacked: bool) -> None:
-        push = self.infeed.push_many if stacked else self.infeed.push
+        push = self.infeed.push_stacked if stacked else self.infeed.push
         try:
             for item in items:
                 push(item)

@@ -49,18 +49,18 @@ class Backend(c10d.Backend):
             meeting = Meeting(store, rank, size, seconds)
         except Error as error:
             raise for_torch(error, note) from None
-        self.native = TorchGroup(meeting, note)
-        _ending.track(self.native)
+        self._native = TorchGroup(meeting, note)
+        _ending.track(self._native)
         _in_use.add(self)
         if meeting.carrier is not None:
-            meeting.carrier.start(self.native.remote_ranks())
+            meeting.carrier.start(self._native.remote_ranks())
             # The store may go with rank 0, which must stay until the others have read it.
             self.monitored_barrier(c10d.BarrierOptions())
 
     def _issue(
         self, name: str, form: Form, outputs: Tensors, inputs: Tensors | None, opts: Any
     ) -> Work | None:
-        task = self.native.collective(name, form, outputs, inputs, opts)
+        task = self._native.collective(name, form, outputs, inputs, opts)
         if task is None:
             return None
         if task is NotImplemented:
@@ -70,9 +70,9 @@ class Backend(c10d.Backend):
     def _issue_converted(
         self, name: str, form: Form, outputs: Tensors, inputs: Tensors | None, opts: Any
     ) -> Work | None:
-        call = (self.native, name, form, outputs, inputs, opts)
+        call = (self._native, name, form, outputs, inputs, opts)
         if name == "all_reduce" and len(outputs) == 1 and outputs[0].is_sparse:
-            task, then = _sparse.all_reduce(self.native, self.size(), outputs[0], opts)
+            task, then = _sparse.all_reduce(self._native, self.size(), outputs[0], opts)
         elif "reduce" in name:
             receives = name != "reduce" or opts.rootRank == self.rank()
             task, then = _converted.reduce(*call, receives=receives)
@@ -93,7 +93,7 @@ class Backend(c10d.Backend):
         """Torch's lists have an entry for each device of a process, and here there is one."""
         if len(lists) > 1:
             cause = InvalidArgumentError(f"expected one tensor, found {len(lists)}")
-            self.native.refuse(name, opts, cause)
+            self._native.refuse(name, opts, cause)
 
     def _inner(self, name: str, lists: list[Tensors], opts: Any) -> Tensors:
         self._expect_one(name, lists, opts)
@@ -194,11 +194,11 @@ class Backend(c10d.Backend):
     # Sends and receives.
 
     def send(self, tensors: Tensors, destination: int, tag: int) -> Work:
-        task = self.native.send(_message(tensors), destination, tag)
+        task = self._native.send(_message(tensors), destination, tag)
         return self._hand_out(Work(task, tensors))
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        task = self.native.receive(_message(tensors), source, tag)
+        task = self._native.receive(_message(tensors), source, tag)
         return self._hand_out(Work(task, tensors))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
@@ -210,7 +210,7 @@ class Backend(c10d.Backend):
 
     def end_coalescing(self) -> Work | None:
         works, self._batch = self._batch, None
-        return Work.of_all(works) if works else None
+        return Work._of_all(works) if works else None
 
     # The group.
 
@@ -228,19 +228,19 @@ class Backend(c10d.Backend):
         return Backend(store, ranks.index(self.rank()), members, opts._timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.native.set_timeout(timeout.total_seconds())
+        self._native.set_timeout(timeout.total_seconds())
         self._options._timeout = timeout
 
     def abort(self) -> None:
         _in_use.discard(self)
-        self.native.abort()
+        self._native.abort()
 
     def shutdown(self) -> None:
         _in_use.discard(self)
-        _ending.leave([self.native])
+        _ending.leave([self._native])
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.native.collectives()
+        return self._native.collectives()
 
     def _set_sequence_number_for_group(self) -> None:
         """Every rank counts from zero, so there is nothing to agree on."""

@@ -10,16 +10,16 @@ from roundel.torch._backend import Backend
 from roundel.torch._memory import bytes_at
 
 
-def empty(
+def zeros(
     *size: int | Sequence[int],
     dtype: torch.dtype | None = None,
     requires_grad: bool = False,
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """Like `torch.empty`, but the other ranks of `group` can reach the tensor where it lies.
+    """Like `torch.zeros`, but the other ranks of `group` can reach the tensor where it lies.
 
     A large collective of that group copies nothing if every rank passes such a tensor, or a
-    dense view of one. It starts as zeros, and may outlive the group. This is not a collective.
+    dense view of one. It may outlive the group. This is not a collective.
     """
     group = group or dist.distributed_c10d._get_default_group()
     backend = group._get_backend(torch.device("cpu"))
@@ -32,7 +32,7 @@ def empty(
     like: torch.Tensor = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     if like.nbytes == 0:
         return torch.empty_like(like, device="cpu", requires_grad=requires_grad)
-    allocation = backend.native.allocate(like.nbytes)
+    allocation = backend._native.allocate(like.nbytes)
     storage = bytes_at(allocation.address, like.nbytes, allocation).untyped_storage()
     tensor = torch.empty(0, dtype=like.dtype, device="cpu")
     return tensor.set_(storage, 0, like.shape, like.stride()).requires_grad_(

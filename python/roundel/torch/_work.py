@@ -32,7 +32,7 @@ class Work(dist.Work):
             self.get_future()
 
     @classmethod
-    def of_all(cls, works: list["Work"]) -> "Work":
+    def _of_all(cls, works: list["Work"]) -> "Work":
         """Ends when all have."""
         results = [tensor for work in works for tensor in work._results]
         task = TorchTask.of_all([work._task for work in works])
@@ -51,27 +51,32 @@ class Work(dist.Work):
         return self._results
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """Waits for the call, or raises its error. After `timeout` the call goes on."""
         self._finish(timeout.total_seconds() if timeout else None)
         if self._future is not None:
             _futures.hurry(self._key)
         return True
 
     def is_completed(self) -> bool:
+        """Whether the call has ended, well or not."""
         done = self._task.is_done()
         if done and self._future is not None:
             _futures.hurry(self._key)
         return done and (self._then is None or self.get_future().done())
 
     def result(self) -> list[torch.Tensor]:
+        """Waits for the call, and gives its output tensors."""
         return self._finish()
 
     def source_rank(self) -> int:
+        """Waits for a receive, and gives its sender's rank in the group."""
         source = self._task.wait()
         if source is None:
             raise RuntimeError("only a receive has a source rank")
         return source
 
     def get_future(self) -> Future[Any]:
+        """A future for the output tensors."""
         _older.reveal(self)
         if self._future is None:
             self._future, self._key = _futures.after(self._task, self._finish)

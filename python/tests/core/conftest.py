@@ -5,7 +5,7 @@ import roundel
 
 @pytest.fixture
 def runtime():
-    with roundel.Runtime(2, workers=2) as runtime:
+    with roundel.Runtime(cpu_devices=2, workers=2) as runtime:
         yield runtime
 
 

@@ -222,3 +222,10 @@ def test_a_device_keeps_its_limit():
     assert device.memory_stats() == {"in_use": 0, "peak": 600, "idle": 0}
     with pytest.raises(ValueError, match="expected a shape"):
         device.zeros(-1, "uint8")
+
+
+def test_a_scalar_converts_by_its_value(device):
+    assert (float(device.put(2.5)), int(device.put(np.uint8(ord("1"))))) == (2.5, 49)
+    assert device.put(True) and not device.put(0.0)
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(device.put([1, 2]))

@@ -29,10 +29,10 @@ def check_every_call(comm, calls, result):
     total, mine = sum(everyone, np.int32(0)), slice(2 * rank, 2 * rank + 2)
     assert result(calls.barrier()) is None
     assert_same(result(calls.all_reduce(rows(rank))), total)
-    assert_same(result(calls.broadcast(rows(rank), 2)), rows(2))
+    assert_same(result(calls.broadcast(rows(rank), root=2)), rows(2))
     assert_same(result(calls.all_gather(rows(rank))), np.concatenate(everyone))
     assert_same(result(calls.reduce_scatter(rows(rank), "max")), rows(2)[mine])
-    assert_same(result(calls.scatter(rows(rank), 1)), rows(1)[mine])
+    assert_same(result(calls.scatter(rows(rank), root=1)), rows(1)[mine])
     assert_same(
         result(calls.all_to_all(rows(rank))),
         np.concatenate([it[mine] for it in everyone]),
@@ -42,7 +42,7 @@ def check_every_call(comm, calls, result):
     kept = rows(rank)
     reduced, gathered = (
         result(calls.reduce(kept, root=1)),
-        result(calls.gather(rank, 1)),
+        result(calls.gather(rank, root=1)),
     )
     if rank == 1:
         assert_same(reduced, total)
@@ -72,7 +72,7 @@ def test_counts_are_in_rows():
             [rows(rank, count) for rank, count in enumerate(counts)]
         )
         assert_same(comm.all_gather(rows(rank, counts[rank]), counts=counts), joined)
-        gathered = comm.gather(rows(rank, counts[rank]), 2, counts=counts)
+        gathered = comm.gather(rows(rank, counts[rank]), root=2, counts=counts)
         assert gathered is None if rank < 2 else (gathered == joined).all()
         assert_same(
             comm.reduce_scatter(rows(rank), "min", counts=counts), rows(0)[mine]
@@ -104,9 +104,8 @@ def test_every_type_is_reduced():
     ("op", "expected"),
     {
         "sum": 18,
-        "mean": 9,
         "average": 9,
-        "prod": 72,
+        "product": 72,
         "min": 6,
         "max": 12,
         "and": 4,
@@ -223,8 +222,9 @@ def test_a_split_makes_groups():
 def test_one_rank_s_mistake_fails_all_and_the_group_goes_on(arguments, text):
     def body(comm):
         values = np.ones(2)
+        options = dict(arguments) if comm.rank == 1 else {}
         with pytest.raises(roundel.Error, match=re.escape(text)) as raised:
-            comm.all_reduce(**arguments if comm.rank == 1 else {"array": values})
+            comm.all_reduce(options.pop("array", values), **options)
         assert comm.rank == 1 or raised.value.ranks == (1,)
         assert comm.all_reduce(values).tolist() == [3, 3]
 

@@ -101,31 +101,31 @@ def test_many_items_go_in_and_out_in_one_call():
 
     def produce():
         with feed:
-            feed.push_many({"row": rows, "step": np.arange(2000)})
+            feed.push_stacked({"row": rows, "step": np.arange(2000)})
 
     _, (first, most, rest) = together(
-        produce, lambda: (feed.pop(), feed.pop_many(1500), feed.pop_many(1500))
+        produce, lambda: (feed.pop(), feed.pop_stacked(1500), feed.pop_stacked(1500))
     )
     assert_same(first["row"], rows[0])
     assert_same(most["row"], rows[1:1501])
     assert_same(rest["step"], np.arange(1501, 2000))
     with pytest.raises(roundel.ClosedError):
-        feed.pop_many(1)
+        feed.pop_stacked(1)
 
 
 def test_a_batch_ends_early_and_loses_nothing():
     feed = roundel.Infeed()
-    feed.push_many(np.arange(3))
-    feed.push_many(np.arange(2.0))
+    feed.push_stacked(np.arange(3))
+    feed.push_stacked(np.arange(2.0))
     with pytest.raises((MemoryError, roundel.InvalidArgumentError)):
-        feed.pop_many(1 << 62)
-    assert_same(feed.pop_many(10), np.arange(3))
-    assert_same(feed.pop_many(10, timeout=0.01), np.arange(2.0))
+        feed.pop_stacked(1 << 62)
+    assert_same(feed.pop_stacked(10), np.arange(3))
+    assert_same(feed.pop_stacked(10, timeout=0.01), np.arange(2.0))
     feed.push(7)
     feed.close(KeyError("broken"))
-    assert_same(feed.pop_many(10), [7])
+    assert_same(feed.pop_stacked(10), [7])
     with pytest.raises(roundel.Error, match="broken"):
-        feed.pop_many(10)
+        feed.pop_stacked(10)
 
 
 def test_a_timeout_loses_no_item_and_no_room():
@@ -133,7 +133,7 @@ def test_a_timeout_loses_no_item_and_no_room():
     with pytest.raises(TimeoutError, match="no item"):
         feed.pop(timeout=0.01)
     with pytest.raises(TimeoutError, match="sent 2 of 3 items.*no room"):
-        feed.push_many(np.arange(3), timeout=0.01)
+        feed.push_stacked(np.arange(3), timeout=0.01)
     with pytest.raises(TimeoutError):
         feed.push(9, timeout=0)
     assert feed.pop() == 0
@@ -202,15 +202,15 @@ def cycle():
     [
         ("push", np.zeros(1000), r"f64\[1000\] takes 80\d\d bytes"),
         ("push", {1.5: 0}, "str or an int"),
-        ("push", "text", "no element type"),
-        ("push", types.SimpleNamespace(), "object is no element type"),
+        ("push", "text", "an array or a number, found str"),
+        ("push", types.SimpleNamespace(), "found SimpleNamespace"),
         ("push", np.zeros(1, ">f4"), ">f4 is no element type"),
         ("push", cycle(), "64 levels"),
         ("push", [None] * 70_000, "65536 members"),
-        ("push_many", 1.0, "first dimension"),
-        ("push_many", (), "found no array"),
-        ("push_many", (np.zeros(2), np.zeros(3)), "one length"),
-        ("pop_many", 0, "1 or more"),
+        ("push_stacked", 1.0, "first dimension"),
+        ("push_stacked", (), "found no array"),
+        ("push_stacked", (np.zeros(2), np.zeros(3)), "one length"),
+        ("pop_stacked", 0, "1 or more"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -43,8 +43,8 @@ def test_ctrl_c_ends_every_wait():
     waits = {
         "pop": roundel.Outfeed().pop,
         "push": lambda: full.push(1),
-        "push_many": lambda: full.push_many(np.ones(1)),
-        "pop_many": lambda: (few.push_many(np.arange(2)), few.pop_many(3)),
+        "push_stacked": lambda: full.push_stacked(np.ones(1)),
+        "pop_stacked": lambda: (few.push_stacked(np.arange(2)), few.pop_stacked(3)),
         "cell": gate.result,
         "numpy": pending.numpy,
         "asarray": lambda: np.asarray(pending),
@@ -69,7 +69,7 @@ def test_ctrl_c_ends_every_wait():
     try:
         ranks[0][1].barrier()
     except roundel.CancelledError as error:
-        print(error.ranks, pending.numpy(), few.pop_many(3, timeout=0))
+        print(error.ranks, pending.numpy(), few.pop_stacked(3, timeout=0))
     """
     assert_quiet_success(run_python(program), "(0,) [0] [0 1]\n")
 

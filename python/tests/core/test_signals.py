@@ -4,8 +4,8 @@ import pytest
 from core_support import assert_quiet_success, run_python
 
 BATCHES = {
-    "push_many": ("feed.push_many(np.zeros(10**6))", "feed.pop()"),
-    "pop_many": ("feed.pop_many(10**6)", "feed.push(0)"),
+    "push_stacked": ("feed.push_stacked(np.zeros(10**6))", "feed.pop()"),
+    "pop_stacked": ("feed.pop_stacked(10**6)", "feed.push(0)"),
 }
 
 

@@ -26,7 +26,7 @@ def test_a_runtime_gives_its_levels_and_its_waits():
             late.barrier()
 
     early, late = roundel.Communicator.threads(2, timeout=PATIENCE)
-    with roundel.Runtime(2) as runtime, early, late:
+    with roundel.Runtime(cpu_devices=2) as runtime, early, late:
         runtime.infeeds[1].push(np.zeros(1024, np.uint8))
         status = runtime.status()
         assert status["infeeds"] == [feed.stats() for feed in runtime.infeeds]
@@ -52,7 +52,7 @@ def test_the_command_finds_a_cycle_under_the_launcher():
         def cycles():
             look = [*COMMAND, "status", "--json", str(launcher.pid)]
             jobs = json.loads(subprocess.check_output(look))["jobs"]
-            return [cycle for job in jobs for cycle in job["cycles"]]
+            return [cycle["steps"] for job in jobs for cycle in job["cycles"]]
 
         expected = [
             {"rank": 0, "call": "barrier", "blocked": True},

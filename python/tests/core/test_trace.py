@@ -40,7 +40,7 @@ def test_steps_feeds_rendezvous_and_a_forked_child(events, monkeypatch):
         def scale(x, out):
             out[:] = 2 * x
 
-        with roundel.Runtime(1) as runtime:
+        with roundel.Runtime() as runtime:
             x = runtime.devices[0].put(np.ones(3))
             runtime.devices[0].execute(scale, x, outputs=[x])[0].numpy()
         feed = roundel.Infeed()

@@ -76,7 +76,7 @@ def test_what_needs_host_memory_is_refused(gpu):
     with pytest.raises(ValueError, match="cannot write"):
         roundel.Communicator.threads(1)[0].all_reduce(VALUES, out=x)
     with pytest.raises(ValueError, match="found both"):
-        roundel.Runtime(1, cuda_devices=[0])
+        roundel.Runtime(cpu_devices=1, cuda_devices=[0])
     with pytest.raises(roundel.UnsupportedError, match="no such GPU"):
         roundel.Runtime(cuda_devices=[4096])
 
@@ -187,7 +187,7 @@ def test_an_item_keeps_its_room_until_the_gpu_has_read_it(runtime, gpu):
     infeed, large = runtime.infeeds[0], np.ones(600, np.uint32)
     infeed.push(large)
     with pytest.raises(roundel.UnsupportedError, match="`pop`"):
-        infeed.pop_many(1)
+        infeed.pop_stacked(1)
     x = infeed.pop()
     scaled(x, 1).ready().result()
     with driver.holding():

@@ -54,7 +54,7 @@ def test_an_infeed_times_out_on_both_sides(timeout):
 def test_an_outfeed_times_out_and_keeps_what_was_sent():
     source, sink = roundel.Infeed(), roundel.Outfeed(budget=6000)
     item = np.ones(1000, np.float32)
-    source.push_many(np.stack([item, item]))
+    source.push_stacked(np.stack([item, item]))
     program = relay(source, sink, item, timeout=0.05)
     program().block_until_ready()
     fails(program, match="DEADLINE_EXCEEDED.*no room")

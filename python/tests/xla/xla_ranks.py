@@ -34,7 +34,6 @@ def reductions_of_a_pytree(comm):
     folds = {
         "sum": np.sum,
         "average": np.mean,
-        "mean": np.mean,
         "product": np.prod,
         "min": np.min,
         "max": np.max,

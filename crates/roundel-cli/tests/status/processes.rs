@@ -140,11 +140,11 @@ fn a_cycle_of_asynchronous_calls_is_found_whether_or_not_threads_wait() {
             }
         }
     });
-    let cycle = json!([[
+    let cycle = json!([{"steps": [
         {"rank": 0, "call": "receive from rank 2 with tag 0", "blocked": true},
         {"rank": 2, "call": "all-gather of u8[1], as rank 1 of a group of 2", "blocked": false},
         {"rank": 1, "call": "receive from rank 0 with tag 0", "blocked": true},
-    ]]);
+    ]}]);
     let status = ranks[0].until(|it| it["jobs"][0]["cycles"] == cycle);
     assert_eq!(status["jobs"][0]["stragglers"], json!([2]));
     assert_eq!(rank(&status, 2)["waits"][0]["asynchronous"], true);

@@ -121,7 +121,9 @@ fn look_up(object: &Bound<'_, PyAny>) -> PyResult<DType> {
     let unknown = || {
         Error::new(
             ErrorKind::Unsupported,
-            format!("{text} is no element type of Roundel's"),
+            format!(
+                "{text} is no element type of Roundel's: it takes numbers in native byte order"
+            ),
         )
     };
     let dtype = found.ok_or_else(unknown).or_raise(py)?.dtype;

@@ -90,7 +90,18 @@ impl Array {
     /// The result may be a copy, so it is never written.
     fn converted(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let writable = false;
-        Self::of(&numpy::asarray(object)?).map(|array| Self { writable, ..array })
+        let array = numpy::asarray(object)?;
+        match Self::of(&array) {
+            Ok(array) => Ok(Self { writable, ..array }),
+            Err(error) if object.is_instance_of::<PyInt>() => Err(error),
+            // NumPy makes an array of anything, whose type would mean nothing to the caller.
+            Err(_) if array.getattr("ndim")?.eq(0)? && !object.hasattr("dtype")? => {
+                let found = object.get_type().name()?;
+                let message = format!("expected an array or a number, found {found}");
+                Err(invalid(message)).or_raise(object.py())
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// # Safety

@@ -187,7 +187,7 @@ impl Buffer {
     /// Waits for the data, and returns a read-only view of it, which blocks donation while it lives.
     ///
     /// A GPU's buffer is copied, and so are elements of under 8 bits, to unpack them.
-    #[pyo3(signature = (timeout=None))]
+    #[pyo3(signature = (*, timeout=None))]
     pub(crate) fn numpy<'py>(
         &self,
         py: Python<'py>,
@@ -289,6 +289,18 @@ impl Buffer {
 
     fn __dlpack_device__(&self) -> (i32, i32) {
         self.place.into()
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        self.numpy(py, None)?.is_truthy()
+    }
+
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.numpy(py, None)?.call_method0("__int__")
+    }
+
+    fn __float__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.numpy(py, None)?.call_method0("__float__")
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

@@ -35,7 +35,7 @@ const COLUMN_MAJOR: c_int = 0x40;
 const DOC: &CStr = c"An array on a device, whose data may be yet to come.
 
 It is made by `Device.put` or `Device.execute`. NumPy, torch and JAX read it in place, through DLPack
-or the buffer protocol. `await buffer` waits for its data.";
+or the buffer protocol. `await buffer` waits for its data, and so do `float`, `int` and `bool`.";
 
 /// `Py_buffer`.
 #[repr(C)]

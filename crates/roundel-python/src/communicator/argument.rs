@@ -16,9 +16,23 @@ impl<T> Given<T> {
 
     #[inline]
     pub(super) fn get(self, py: Python<'_>, name: &str) -> PyResult<T> {
-        let wrong = |found| invalid(format!("{name} has the wrong type or range: {found}"));
-        self.0.map_err(wrong).or_raise(py)
+        self.0.map_err(|found| wrong(name, &found)).or_raise(py)
     }
+}
+
+#[cold]
+fn wrong(name: &str, found: &str) -> roundel::Error {
+    let expected = match name {
+        "op" => "the name of a reduction, such as \"sum\"",
+        "root" | "source" => "a rank",
+        "counts" => "a number of rows for each rank",
+        "timeout" => "a number of seconds",
+        "color" => "None, or an integer from 0 to 2**32 - 1",
+        _ => "an integer of 64 bits",
+    };
+    invalid(format!(
+        "{name} has the wrong type or range: expected {expected}, found {found}"
+    ))
 }
 
 #[inline]

@@ -79,7 +79,9 @@ impl Request<'_, '_> {
             (Role::Updates, None) => input.writable() || numpy::is_array(self.array)?,
         };
         if in_place {
-            input.check_writable().or_raise(py)?;
+            let explain =
+                |error: roundel::Error| error.context("the call is in place without out=");
+            input.check_writable().map_err(explain).or_raise(py)?;
             return Call::new(op, None, input, self.array);
         }
         let (result, output) = match out {

@@ -22,24 +22,22 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 type Counts = Option<Given<Vec<usize>>>;
 type Timeout = Option<Given<f64>>;
 
-/// The calls of one rank. Each takes any array, with any strides.
-///
-/// Arrays are divided and joined along their first dimension, and `counts` are in rows of it. A
-/// result goes to `out` if that is given. For a `Buffer`, it is a new `Buffer`, which comes at once.
-#[pyclass(frozen, weakref, subclass, generic, module = "roundel")]
+/// The calls of one rank, which `Communicator` describes. In the background, each returns a `Cell`.
+#[pyclass(
+    frozen,
+    weakref,
+    subclass,
+    module = "roundel._native",
+    name = "_Collectives"
+)]
 pub(crate) struct Collectives {
     comm: Arc<Communicator>,
     /// Set if the calls are to run in the background.
     backlog: Option<Arc<Backlog>>,
 }
 
-/// Reads the name of a reduction, by NumPy's spelling too.
 fn reduction(py: Python<'_>, name: Given<&str>) -> PyResult<Reduce> {
-    match name.get(py, "op")? {
-        "mean" => Ok(Reduce::Average),
-        "prod" => Ok(Reduce::Product),
-        name => name.parse().or_raise(py),
-    }
+    name.get(py, "op")?.parse().or_raise(py)
 }
 
 impl Collectives {
@@ -158,10 +156,11 @@ impl Collectives {
 
     /// Reduces the ranks' arrays element by element, and returns the result.
     ///
-    /// Like `+=`, it updates `array` in place, unless that is immutable.
+    /// Like `+=`, it updates `array` in place, unless that is immutable. `op` is "sum", "average",
+    /// "product", "min", "max", "and", "or" or "xor".
     #[pyo3(
-        signature = (array, op=Given::of("sum"), *, out=None, timeout=None),
-        text_signature = "($self, array, op='sum', *, out=None, timeout=None)"
+        signature = (array, /, op=Given::of("sum"), *, out=None, timeout=None),
+        text_signature = "($self, array, /, op='sum', *, out=None, timeout=None)"
     )]
     fn all_reduce<'py>(
         &self,
@@ -176,8 +175,8 @@ impl Collectives {
 
     /// As `all_reduce` on `root`. The other ranks keep their arrays, and get None.
     #[pyo3(
-        signature = (array, op=Given::of("sum"), *, root=Given::of(0), out=None, timeout=None),
-        text_signature = "($self, array, op='sum', *, root=0, out=None, timeout=None)"
+        signature = (array, /, op=Given::of("sum"), *, root=Given::of(0), out=None, timeout=None),
+        text_signature = "($self, array, /, op='sum', *, root=0, out=None, timeout=None)"
     )]
     fn reduce<'py>(
         &self,
@@ -195,8 +194,8 @@ impl Collectives {
 
     /// Returns the array of `root`, which replaces `array` in place unless that is immutable.
     #[pyo3(
-        signature = (array, root=Given::of(0), *, out=None, timeout=None),
-        text_signature = "($self, array, root=0, *, out=None, timeout=None)"
+        signature = (array, /, *, root=Given::of(0), out=None, timeout=None),
+        text_signature = "($self, array, /, *, root=0, out=None, timeout=None)"
     )]
     fn broadcast<'py>(
         &self,
@@ -211,7 +210,7 @@ impl Collectives {
     }
 
     /// Returns the ranks' arrays, joined in rank order. Rank r gives `counts[r]` rows.
-    #[pyo3(signature = (array, *, counts=None, out=None, timeout=None))]
+    #[pyo3(signature = (array, /, *, counts=None, out=None, timeout=None))]
     fn all_gather<'py>(
         &self,
         array: Object<'_, 'py>,
@@ -230,8 +229,8 @@ impl Collectives {
 
     /// As `all_gather` on `root`. The other ranks get None.
     #[pyo3(
-        signature = (array, root=Given::of(0), *, counts=None, out=None, timeout=None),
-        text_signature = "($self, array, root=0, *, counts=None, out=None, timeout=None)"
+        signature = (array, /, *, root=Given::of(0), counts=None, out=None, timeout=None),
+        text_signature = "($self, array, /, *, root=0, counts=None, out=None, timeout=None)"
     )]
     fn gather<'py>(
         &self,
@@ -256,8 +255,8 @@ impl Collectives {
     ///
     /// The other ranks pass an array of the same shape, or None and `out`.
     #[pyo3(
-        signature = (array, root=Given::of(0), *, counts=None, out=None, timeout=None),
-        text_signature = "($self, array, root=0, *, counts=None, out=None, timeout=None)"
+        signature = (array, /, *, root=Given::of(0), counts=None, out=None, timeout=None),
+        text_signature = "($self, array, /, *, root=0, counts=None, out=None, timeout=None)"
     )]
     fn scatter<'py>(
         &self,
@@ -279,8 +278,8 @@ impl Collectives {
 
     /// Returns this rank's block of the reduction. Rank r gets `counts[r]` rows.
     #[pyo3(
-        signature = (array, op=Given::of("sum"), *, counts=None, out=None, timeout=None),
-        text_signature = "($self, array, op='sum', *, counts=None, out=None, timeout=None)"
+        signature = (array, /, op=Given::of("sum"), *, counts=None, out=None, timeout=None),
+        text_signature = "($self, array, /, op='sum', *, counts=None, out=None, timeout=None)"
     )]
     fn reduce_scatter<'py>(
         &self,
@@ -295,7 +294,7 @@ impl Collectives {
     }
 
     /// Sends block r of `array` to rank r, and returns the blocks received, joined in rank order.
-    #[pyo3(signature = (array, *, send_counts=None, receive_counts=None, out=None, timeout=None))]
+    #[pyo3(signature = (array, /, *, send_counts=None, receive_counts=None, out=None, timeout=None))]
     fn all_to_all<'py>(
         &self,
         array: Object<'_, 'py>,
@@ -315,7 +314,7 @@ impl Collectives {
     }
 
     /// Returns the array of `source`, or zeros for None. Each rank names its own source.
-    #[pyo3(signature = (array, source, *, out=None, timeout=None))]
+    #[pyo3(signature = (array, /, source, *, out=None, timeout=None))]
     fn permute<'py>(
         &self,
         array: Object<'_, 'py>,
@@ -333,7 +332,7 @@ impl Collectives {
     }
 
     /// Sends `array` to one rank. A message of more than 8 KiB may wait for its receive.
-    #[pyo3(signature = (array, to, *, tag=0, timeout=None))]
+    #[pyo3(signature = (array, /, to, *, tag=0, timeout=None))]
     fn send(
         &self,
         array: Object<'_, '_>,
@@ -382,5 +381,10 @@ impl Collectives {
             data.deliver(outcome)
         });
         Value::Received(received?.or_raise(py)?).object(py)
+    }
+
+    fn __repr__(&self) -> String {
+        let (rank, size) = (self.comm.rank(), self.comm.size());
+        format!("<roundel.Communicator.background of rank {rank} of {size}>")
     }
 }

@@ -23,8 +23,13 @@ pub(crate) use collectives::Collectives;
 
 /// One rank of a group of threads or processes.
 ///
-/// Every rank must make the same collective calls in the same order. Leaving a `with` block closes
-/// it, or aborts the group if there is an exception.
+/// It is made by `Communicator.from_env`, `Communicator.threads` or `Communicator.join`. Every rank
+/// must make the same collective calls in the same order. Leaving a `with` block closes it, or aborts
+/// the group if there is an exception.
+///
+/// Each call takes any array, with any strides. Arrays are divided and joined along their first
+/// dimension, and `counts` are in rows of it. A result goes to `out` if that is given. For a `Buffer`,
+/// it is a new `Buffer`, which comes at once. `timeout` is in seconds, and replaces the group's.
 #[pyclass(frozen, extends = Collectives, module = "roundel")]
 pub(crate) struct Communicator {
     handle: Arc<roundel::Communicator>,
@@ -174,6 +179,7 @@ impl Communicator {
     }
 
     /// Ends the group. On every rank, waiting and later calls fail with an error for `exception`.
+    #[pyo3(signature = (exception, /))]
     fn abort(&self, exception: &Bound<'_, PyBaseException>) {
         let cause = self.cause.error(exception);
         exception.py().detach(|| self.handle.abort(cause));

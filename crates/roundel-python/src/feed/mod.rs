@@ -25,8 +25,9 @@ pub(crate) use layout::Layout;
 
 /// A first-in, first-out queue of arrays, or of nested tuples, lists and dicts of them.
 ///
-/// It is bounded in bytes, and any number of threads may push and pop. Iterating pops until it is
-/// closed and empty. Leaving a `with` block closes it, with the exception if there is one.
+/// It is the base of `Infeed` and `Outfeed`. It is bounded in bytes, and any number of threads may push
+/// and pop. Iterating pops until it is closed and empty. Leaving a `with` block closes it, with the
+/// exception if there is one.
 #[pyclass(frozen, weakref, subclass, module = "roundel")]
 pub(crate) struct Feed {
     channel: Local<Arc<Channel>>,
@@ -39,7 +40,9 @@ pub(crate) struct Feed {
 #[pyclass(frozen, extends = Feed, module = "roundel")]
 pub(crate) struct Infeed;
 
-/// A feed from a program to the host. Its receiver may wait for hours without a warning.
+/// A feed from a program to the host. `budget` bounds its bytes, and is 64 MiB by default.
+///
+/// Its receiver may wait for hours without a warning.
 #[pyclass(frozen, extends = Feed, module = "roundel")]
 pub(crate) struct Outfeed;
 
@@ -105,23 +108,25 @@ fn or_closed<T>(py: Python<'_>, item: Option<T>) -> PyResult<T> {
 #[pymethods]
 impl Feed {
     /// Waits for room, and queues a copy of `item`. It does not wait for the data of a `Buffer`.
-    #[pyo3(signature = (item, timeout=None))]
+    #[pyo3(signature = (item, /, *, timeout=None))]
     fn push(&self, item: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let py = item.py();
         send::push(self.channel(py)?, item, deadline(py, timeout)?.into())
     }
 
     /// Pushes one item for each index along the first dimension of the arrays in `items`.
-    #[pyo3(signature = (items, timeout=None))]
-    fn push_many(&self, items: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
+    ///
+    /// A list is one tree of such arrays, as for `push`. It is not a list of items.
+    #[pyo3(signature = (items, /, *, timeout=None))]
+    fn push_stacked(&self, items: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let py = items.py();
-        send::push_many(self.channel(py)?, items, deadline(py, timeout)?.into())
+        send::push_stacked(self.channel(py)?, items, deadline(py, timeout)?.into())
     }
 
     /// Waits for the next item, whose leaves are NumPy arrays. At the end it raises `ClosedError`.
     ///
     /// The leaves from a GPU's infeed are `Buffer`s, which keep their room for as long as they are in use.
-    #[pyo3(signature = (timeout=None))]
+    #[pyo3(signature = (*, timeout=None))]
     fn pop<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
         let patience = deadline(py, timeout)?.into();
         or_closed(py, self.next(py, patience)?)
@@ -131,8 +136,8 @@ impl Feed {
     ///
     /// It gives fewer at the timeout, at the end of the stream, and before an item of another shape.
     /// With none to give, it raises as `pop` does.
-    #[pyo3(signature = (count, timeout=None))]
-    fn pop_many<'py>(
+    #[pyo3(signature = (count, *, timeout=None))]
+    fn pop_stacked<'py>(
         &self,
         py: Python<'py>,
         count: isize,
@@ -147,12 +152,12 @@ impl Feed {
         let (channel, patience) = (self.channel(py)?, deadline(py, timeout)?.into());
         or_closed(
             py,
-            receive::pop_many(py, channel, count as usize, patience)?,
+            receive::pop_stacked(py, channel, count as usize, patience)?,
         )
     }
 
     /// Ends the stream. Receivers get what is queued, and then the end, or an error for `exception`.
-    #[pyo3(signature = (exception=None))]
+    #[pyo3(signature = (exception=None, /))]
     fn close(&self, exception: Option<&Bound<'_, PyBaseException>>) {
         match (self.channel.here(), exception) {
             (Some(channel), Some(exception)) => {
@@ -217,7 +222,7 @@ impl Feed {
 #[pymethods]
 impl Infeed {
     #[new]
-    #[pyo3(signature = (budget=None))]
+    #[pyo3(signature = (*, budget=None))]
     fn new(py: Python<'_>, budget: Option<usize>) -> PyResult<PyClassInitializer<Self>> {
         Ok(Feed::alone(py, roundel::Feed::infeed, budget)?.add_subclass(Self))
     }
@@ -226,7 +231,7 @@ impl Infeed {
 #[pymethods]
 impl Outfeed {
     #[new]
-    #[pyo3(signature = (budget=None))]
+    #[pyo3(signature = (*, budget=None))]
     fn new(py: Python<'_>, budget: Option<usize>) -> PyResult<PyClassInitializer<Self>> {
         Ok(Feed::alone(py, roundel::Feed::outfeed, budget)?.add_subclass(Self))
     }

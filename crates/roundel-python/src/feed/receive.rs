@@ -19,7 +19,7 @@ use crate::wait::{Listener, blocking, copying, is_interrupted};
 /// A shorter leaf costs less to copy than to share.
 const SHARE_FROM: usize = 16 << 10;
 
-/// How long [`pop_many`] lets items gather when it has caught up with the sender. To wait for each
+/// How long [`pop_stacked`] lets items gather when it has caught up with the sender. To wait for each
 /// would cost the sender a cache miss or a wake-up for each.
 const GATHERING: Duration = Duration::from_micros(50);
 /// With room for fewer items, the sender might fill the feed meanwhile.
@@ -84,7 +84,7 @@ pub(super) fn pop_buffers<'py>(
 }
 
 /// Up to `count` items of one layout, stacked, or `None` at the end of the stream.
-pub(super) fn pop_many<'py>(
+pub(super) fn pop_stacked<'py>(
     py: Python<'py>,
     channel: &Channel,
     count: usize,

@@ -79,7 +79,7 @@ fn send_later(
     Ok(())
 }
 
-pub(super) fn push_many(
+pub(super) fn push_stacked(
     channel: &Channel,
     items: &Bound<'_, PyAny>,
     patience: Patience,
