@@ -21,6 +21,11 @@ def zeros(
     A large collective of that group copies nothing if every rank passes such a tensor, or a
     dense view of one. It may outlive the group. This is not a collective.
     """
+    if not isinstance(group, dist.ProcessGroup | None):
+        # This is what `new_group` gives to a rank that it leaves out.
+        raise InvalidArgumentError(
+            f"expected a group that this rank is in, found {group!r}"
+        )
     group = group or dist.distributed_c10d._get_default_group()
     backend = group._get_backend(torch.device("cpu"))
     # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.

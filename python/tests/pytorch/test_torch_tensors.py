@@ -238,6 +238,8 @@ def test_tensors_on_the_shared_heap(rank, size):
         roundel.torch.zeros(1 << 50)
     with pytest.raises(ValueError, match="found one of gloo"):
         roundel.torch.zeros(1, group=dist.new_group(backend="gloo"))
+    with pytest.raises(roundel.InvalidArgumentError, match="that this rank is in"):
+        roundel.torch.zeros(1, group=dist.GroupMember.NON_GROUP_MEMBER)
 
     row = data[2].fill_(5)
     del data, mixed
