@@ -27,6 +27,8 @@ pub mod collective;
 pub mod device;
 mod error;
 pub mod feed;
+#[cfg(all(any(test, fuzzing), target_os = "linux", not(roundel_loom)))]
+pub mod fuzz;
 pub mod meet;
 #[cfg(not(roundel_loom))]
 pub mod runtime;

@@ -109,7 +109,7 @@ impl Launch {
         Ok(launch)
     }
 
-    fn read(variables: Variables) -> Result<Self> {
+    pub(super) fn read(variables: Variables) -> Result<Self> {
         let launcher = launcher(variables).ok_or_else(not_launched)?;
         let number = |name: &str| {
             let value = variables(name);

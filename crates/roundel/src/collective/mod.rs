@@ -45,6 +45,8 @@ mod ending;
 mod engine;
 mod family;
 mod fork;
+#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+pub(crate) mod fuzz;
 mod header;
 pub(crate) mod hosts;
 mod job_id;

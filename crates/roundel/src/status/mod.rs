@@ -23,6 +23,8 @@
 
 mod analysis;
 mod cycles;
+#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+pub(crate) mod fuzz;
 #[cfg_attr(not(all(target_os = "linux", not(miri))), path = "no_proc.rs")]
 mod proc;
 #[cfg(test)]
@@ -31,11 +33,11 @@ mod text;
 
 use std::time::{Duration, Instant};
 
-use analysis::{Analysis, Sighting};
+use analysis::Analysis;
 
 use crate::Result;
 use crate::wait::fork::PerProcess;
-use crate::wait::record::{self, Place, layout};
+use crate::wait::record::{self, Place};
 use crate::wait::sync::Mutex;
 
 /// Some processes of one host, and their jobs, at about one moment.
@@ -150,18 +152,6 @@ impl Status {
     /// Looks at this process, and at the other ranks of its jobs.
     pub fn of_this_process() -> Self {
         Analysis::new(proc::of_self(), record::now()).status
-    }
-
-    /// For fuzzers: takes each of `boards` as the record of a process, whatever its checksums say.
-    #[doc(hidden)]
-    pub fn from_boards(boards: &[&[u8]]) -> Self {
-        let see = |(pid, bytes): (u32, &&[u8])| {
-            let mut sighting = Sighting::default();
-            (sighting.process.pid, sighting.process.stopped) = (pid, bytes.len() % 2 == 1);
-            sighting.add(layout::parse(bytes, false));
-            sighting
-        };
-        Analysis::new((1..).zip(boards).map(see).collect(), Duration::MAX).status
     }
 }
 

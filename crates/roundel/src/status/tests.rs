@@ -1,9 +1,7 @@
 use std::time::Duration;
 
-use proptest::prelude::*;
-
+use super::Job;
 use super::analysis::{Analysis, Sighting};
-use super::{Job, Status};
 use crate::wait::record::layout::{self, SLOT_BYTES};
 use crate::wait::record::{Kind, Place, Record};
 
@@ -181,66 +179,8 @@ fn any_changed_byte_of_a_record_is_noticed() {
 fn another_version_is_reported_and_not_read() {
     let mut bytes = layout::compose(&[call(Kind::Cell, &[])]);
     bytes[8..12].copy_from_slice(&99u32.to_ne_bytes());
-    let process = Status::from_boards(&[&bytes]).processes.remove(0);
-    assert_eq!(process.waits, []);
-    assert!(process.problems[0].contains("has version 99"));
-}
-
-/// Plausible records, so that they refer to each other, with a few bytes then changed or cut off.
-fn board() -> impl Strategy<Value = Vec<u8>> {
-    let kinds = vec![
-        Kind::Member,
-        Kind::Member,
-        Kind::Collective,
-        Kind::Send,
-        Kind::Receive,
-        Kind::Meeting,
-        Kind::Cell,
-    ];
-    let parts = (
-        prop::sample::select(kinds),
-        0..3u32,
-        any::<[bool; 8]>(),
-        ".{0,8}",
-    );
-    let record = parts.prop_map(|(kind, rank, flags, text)| Record {
-        any: flags[0],
-        background: flags[1],
-        sequence: flags[2].into(),
-        ..Record::new(kind, text)
-            .awaiting((0..3).filter(|it| flags[5 + it]))
-            .at(Place {
-                group: WORLD + u64::from(flags[3]),
-                between_processes: flags[4],
-                ..place(rank, 3)
-            })
-    });
-    let damage = prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..12);
-    (prop::collection::vec(record, 0..12), damage, 0..600usize).prop_map(
-        |(records, damage, cut)| {
-            let mut bytes = layout::compose(&records);
-            for (index, byte) in damage {
-                *index.get_mut(&mut bytes) = byte;
-            }
-            bytes.truncate(bytes.len().saturating_sub(cut));
-            bytes
-        },
-    )
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 200,
-        rng_seed: prop::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_bytes_give_a_status_that_is_safe_to_print(boards in prop::collection::vec(board(), 1..4)) {
-        let boards: Vec<_> = boards.iter().map(Vec::as_slice).collect();
-        let status = Status::from_boards(&boards);
-        prop_assert_eq!(status.processes.len(), boards.len());
-        prop_assert!(status.to_string().chars().all(|it| it == '\n' || !it.is_control()));
-    }
+    let mut sighting = Sighting::default();
+    sighting.add(layout::parse(&bytes, true));
+    assert_eq!(sighting.records, []);
+    assert!(sighting.process.problems[0].contains("has version 99"));
 }

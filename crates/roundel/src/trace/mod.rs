@@ -6,6 +6,8 @@
 
 mod event;
 mod file;
+#[cfg(all(any(test, fuzzing), target_os = "linux", not(roundel_loom)))]
+pub(crate) mod fuzz;
 mod recorder;
 mod settings;
 mod span;

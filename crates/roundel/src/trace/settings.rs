@@ -1,5 +1,7 @@
 //! What the environment asks for.
 
+use std::ffi::OsString;
+use std::fmt;
 use std::path::PathBuf;
 
 use super::{complain, system};
@@ -22,7 +24,14 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn from_env() -> Option<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        Self::read(std::env::var_os, complain)
+    }
+
+    pub(super) fn read(
+        variables: impl Fn(&'static str) -> Option<OsString>,
+        complain: impl FnOnce(fmt::Arguments<'_>),
+    ) -> Option<Self> {
+        let variable = |name| variables(name).filter(|value| !value.is_empty());
         let path = variable(VARIABLE)?;
         let path = match path.to_str().filter(|path| path.contains(HOST)) {
             Some(path) => path.replace(HOST, &system::host_name()).into(),

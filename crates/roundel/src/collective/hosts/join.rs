@@ -90,7 +90,7 @@ fn gather<T: Pod>(own: T, size: usize, all_gather: AllGather) -> Result<Vec<T>> 
 }
 
 /// Returns a name for the job too.
-fn find_hosts(
+pub(super) fn find_hosts(
     rank: usize,
     size: usize,
     label: u64,

@@ -9,6 +9,8 @@
 //! and wakes its rank, so the engine's threads never run a call.
 
 mod channel;
+#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+pub(super) mod fuzz;
 #[cfg(target_os = "linux")]
 mod join;
 #[cfg(target_os = "linux")]

@@ -137,6 +137,15 @@ impl<'a> Inbox<'a> {
         self.ends.head.0.store(position.wrapping_add(1), Relaxed);
     }
 
+    /// Its ends, and the start of the cell that is `later` than the oldest.
+    #[cfg(all(any(test, fuzzing), target_os = "linux"))]
+    pub(in crate::collective) fn words(self, later: u64) -> [&'a AtomicU64; 8] {
+        let Ends { head, tail } = self.ends;
+        let (cell, ..) = self.cell(head.0.load(Relaxed).wrapping_add(later));
+        let [a, b, c, d, e] = &cell.label;
+        [a, b, c, d, e, &cell.turn, &head.0, &tail.0]
+    }
+
     /// Whether no packet is in it or on its way in. A cell still being filled hides later ones.
     pub(in crate::collective) fn is_drained(self) -> bool {
         self.ends.head.0.load(Relaxed) == self.ends.tail.0.load(Relaxed)

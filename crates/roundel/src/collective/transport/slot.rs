@@ -89,6 +89,12 @@ impl Slot<'_> {
         self.words.content.load(Relaxed) & content as u64 != 0
     }
 
+    #[cfg(all(any(test, fuzzing), target_os = "linux"))]
+    pub(in crate::collective) fn header_words(&self) -> [&AtomicU64; 4] {
+        let words = self.words;
+        [&words.round, &words.call, &words.count, &words.content]
+    }
+
     /// The payload of a refusal.
     pub(in crate::collective) fn note(self) -> Span {
         let len = self.words.content.load(Relaxed) >> 8;

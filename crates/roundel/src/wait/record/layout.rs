@@ -211,7 +211,7 @@ pub(crate) fn parse(bytes: &[u8], check_sums: bool) -> Result<Contents, String> 
 }
 
 /// The bytes of a board with these `records`.
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) fn compose(records: &[Record]) -> Vec<u8> {
     let slots = 1 + records.len() as u32;
     let mut bytes = bytemuck::bytes_of(&Header {

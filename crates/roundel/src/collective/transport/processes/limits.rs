@@ -5,9 +5,15 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, ErrorKind, Result};
 
+type Files<'a> = &'a dyn Fn(&Path) -> Option<String>;
+
+fn read_file(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok()
+}
+
 /// The directories of this process's control group and of its ancestors, for `controller`.
-fn control_groups(controller: &str) -> Vec<PathBuf> {
-    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+fn control_groups(files: Files, controller: &str) -> Vec<PathBuf> {
+    let memberships = files("/proc/self/cgroup".as_ref()).unwrap_or_default();
     let mut directories = Vec::new();
     for line in memberships.lines() {
         let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
@@ -24,9 +30,8 @@ fn control_groups(controller: &str) -> Vec<PathBuf> {
 }
 
 /// The word at `index` in a file, if it is a number.
-fn number(file: PathBuf, index: usize) -> Option<u64> {
-    let text = fs::read_to_string(file).ok()?;
-    text.split_whitespace().nth(index)?.parse().ok()
+fn number(files: Files, file: PathBuf, index: usize) -> Option<u64> {
+    files(&file)?.split_whitespace().nth(index)?.parse().ok()
 }
 
 /// The number that follows `key` in a table.
@@ -37,13 +42,17 @@ fn entry(table: &str, key: &str) -> Option<u64> {
 
 /// How many cores' worth of time this process and those beside it may use, if that is limited.
 pub(crate) fn exact_core_quota() -> Option<f64> {
+    quota_in(&read_file)
+}
+
+pub(super) fn quota_in(files: Files) -> Option<f64> {
     let quota = |group: PathBuf| {
-        let read = |file, index| number(group.join(file), index);
+        let read = |file, index| number(files, group.join(file), index);
         let time = read("cpu.max", 0).or_else(|| read("cpu.cfs_quota_us", 0))?;
         let period = read("cpu.max", 1).or_else(|| read("cpu.cfs_period_us", 0))?;
         (period != 0).then(|| time as f64 / period as f64)
     };
-    control_groups("cpu")
+    control_groups(files, "cpu")
         .into_iter()
         .filter_map(quota)
         .reduce(f64::min)
@@ -55,18 +64,20 @@ pub(super) fn core_quota() -> Option<usize> {
 }
 
 /// The most memory that could still be had, counting swap and what the kernel can reclaim.
-fn available_memory() -> Option<u64> {
-    let host = fs::read_to_string("/proc/meminfo").ok()?;
+pub(super) fn memory_in(files: Files) -> Option<u64> {
+    let host = files("/proc/meminfo".as_ref())?;
     let swap = entry(&host, "SwapFree:")? << 10;
     let headroom = |group: PathBuf| {
-        let read = |file| number(group.join(file), 0);
+        let read = |file| number(files, group.join(file), 0);
         let limit = read("memory.max").or_else(|| read("memory.limit_in_bytes"))?;
-        let usage = fs::read_to_string(group.join("memory.stat")).ok()?;
+        let usage = files(&group.join("memory.stat"))?;
         let private = entry(&usage, "anon").or_else(|| entry(&usage, "total_rss"))?;
         let shared = entry(&usage, "total_shmem").or_else(|| entry(&usage, "shmem"))?;
         Some(limit.saturating_sub(private + shared))
     };
-    let in_groups = control_groups("memory").into_iter().filter_map(headroom);
+    let in_groups = control_groups(files, "memory")
+        .into_iter()
+        .filter_map(headroom);
     Some(in_groups.fold(entry(&host, "MemAvailable:")? << 10, u64::min) + swap)
 }
 
@@ -74,7 +85,7 @@ fn available_memory() -> Option<u64> {
 pub(super) fn check_memory(bytes: u64) -> Result<()> {
     /// Below this, looking would cost more than reserving does.
     const LARGE: u64 = 256 << 10;
-    match (bytes >= LARGE).then(available_memory).flatten() {
+    match (bytes >= LARGE).then(|| memory_in(&read_file)).flatten() {
         Some(available) if bytes > available => Err(Error::new(
             ErrorKind::OutOfMemory,
             format!("{bytes} bytes of shared memory are needed, and {available} are available"),

@@ -7,6 +7,8 @@
 
 mod block;
 mod exit;
+#[cfg(any(test, fuzzing))]
+pub(in crate::collective) mod fuzz;
 mod heap;
 mod job;
 mod join;

@@ -12,6 +12,8 @@
 //! Until then any rank can say `Failed`, which the host passes on, so all fail with one cause.
 
 mod door;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzz;
 mod guest;
 mod host;
 #[cfg(test)]

@@ -116,7 +116,7 @@ pub(super) enum Message {
 }
 
 impl Message {
-    fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         match self {
             Self::Failed(cause) => [b"F", &note::encode_with_ranks(cause)[..]].concat(),
             Self::Hello(hello) => [b"H", bytemuck::bytes_of(hello)].concat(),

@@ -1,0 +1,55 @@
+//! Stray writes to a control block.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::collective::link::Link;
+use crate::fuzz::Input;
+
+/// Damages one of the words that are in use.
+///
+/// It spares those on which a rank's threads sleep and its count of started calls. They are not
+/// parsed, and no check could make up for a lost wake-up.
+pub(super) fn scribble(input: &mut Input, link: &Link) {
+    let (control, size) = (link.control, link.size());
+    let rank = input.below(size);
+    let (group, words) = (control.group(), control.rank(rank));
+    let latest = control
+        .slot(rank, 0)
+        .round()
+        .max(control.slot(rank, 1).round());
+    let slot = control.slot(rank, latest ^ u64::from(input.one_in(8)));
+    let own = &words.own;
+    let word: &AtomicU64 = match input.below(16) {
+        ..4 => input.pick(&slot.header_words()),
+        4..6 => &slot.pairs(1)[0][input.below(2)],
+        6..9 => &slot.pairs(size)[(rank + input.pick(&[0, 0, 1, 2, 3])) % size][input.below(2)],
+        9..14 => {
+            let words = control.inbox(rank).words(input.pick(&[0, 0, 0, 1]));
+            input.pick(&words)
+        }
+        14 => input.pick(&[
+            &own.blocked_in,
+            &own.entered,
+            &own.header[0],
+            &own.header[1],
+        ]),
+        _ => {
+            // A false loan costs half a second of waiting, so it is rare.
+            let word: &AtomicU32 = match input.one_in(32) {
+                true => &own.touching,
+                false => input.pick(&[
+                    &group.failure,
+                    &group.departures,
+                    &words.gone,
+                    &words.standing_in,
+                    &words.inbox_wanted,
+                    &words.crowded,
+                    &own.transferring,
+                ]),
+            };
+            return word.store(input.spoil(word.load(SeqCst).into()) as u32, SeqCst);
+        }
+    };
+    word.store(input.spoil(word.load(SeqCst)), SeqCst);
+}
