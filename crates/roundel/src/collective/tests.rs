@@ -1,16 +1,13 @@
 //! What the public API cannot reach: leaving with a cause, and transports unlike that of threads.
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use super::engine::Engine;
-use super::header::{Content, Header};
 use super::span::Span;
 use super::transport::{Control, Ending, Layout, Membership, Transport};
 use super::{Communicator, Op, Route};
-use crate::tensor::{DType, Reduce};
+use crate::tensor::Reduce;
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
 #[test]
@@ -115,7 +112,7 @@ unsafe impl Transport for Distant {
     }
 }
 
-fn distant(exposes: [bool; 3]) -> ([Communicator; 3], Arc<Shared>) {
+fn distant(exposes: [bool; 3]) -> [Communicator; 3] {
     let layout = Layout::new(3, 0);
     let mut owner = vec![Lines([0; Layout::ALIGN]); layout.bytes() / Layout::ALIGN];
     let (start, len) = (owner.as_mut_ptr().cast(), layout.bytes());
@@ -125,7 +122,7 @@ fn distant(exposes: [bool; 3]) -> ([Communicator; 3], Arc<Shared>) {
         layout,
         causes: Default::default(),
     });
-    let ranks = [0, 1, 2].map(|rank| {
+    [0, 1, 2].map(|rank| {
         let transport = Box::new(Distant {
             shared: shared.clone(),
             rank,
@@ -136,13 +133,12 @@ fn distant(exposes: [bool; 3]) -> ([Communicator; 3], Arc<Shared>) {
             None,
             super::presence::Origin::new_threads(),
         )
-    });
-    (ranks, shared)
+    })
 }
 
 #[test]
 fn ranks_stage_their_data_unless_all_can_expose_it() {
-    let (ranks, _) = distant([true, false, true]);
+    let ranks = distant([true, false, true]);
     for count in [1, 30_000] {
         let data: Vec<i32> = (0..count).collect();
         let sum =
@@ -161,58 +157,9 @@ fn ranks_stage_their_data_unless_all_can_expose_it() {
 
 #[test]
 fn an_address_that_cannot_be_resolved_ends_the_group() {
-    let (ranks, _) = distant([true; 3]);
+    let ranks = distant([true; 3]);
     let broadcast = |comm: &Communicator| comm.start_in_place(&Op::broadcast(0), [1]);
     for pending in ranks.each_ref().map(broadcast) {
         assert_eq!(pending.wait().unwrap_err().to_string(), "out of reach");
     }
-}
-
-#[test]
-fn a_damaged_control_block_gives_errors_and_no_crash() {
-    let mut seed = 1u64;
-    let mut random = || {
-        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        seed >> 24
-    };
-    let mut failures = 0;
-    for _ in 0..300 {
-        let (ranks, shared) = distant([false; 3]);
-        let uneven = Op::all_to_all().send_counts([1; 3]).receive_counts([1; 3]);
-        // The others' first posts and packets are real, so that the damage is looked at.
-        for comm in &ranks[1..] {
-            comm.send(0, &[1, 2, 3]).unwrap();
-            let link = &comm.engine.link;
-            for [offset, len] in link.next_slot().pairs(3) {
-                offset.store(4, Relaxed);
-                len.store(4, Relaxed);
-            }
-            link.post(
-                Header::new(&uneven, Some(DType::I32), 1),
-                Content::Counts,
-                0,
-            );
-        }
-        let words = shared.memory.len / 8;
-        // SAFETY: the block is aligned, and no other thread exists to use it.
-        let words: &mut [u64] =
-            unsafe { std::slice::from_raw_parts_mut(shared.memory.start.cast(), words) };
-        for word in words.iter_mut().filter(|word| **word != 0) {
-            match random() % 24 {
-                0 => *word = random() % 9,
-                1 => *word ^= 1 << (random() % 64),
-                2 => *word = u64::MAX,
-                _ => {}
-            }
-        }
-        let deadline = Instant::now() + Duration::from_micros(50);
-        let received = ranks[0].receive(Route::any().deadline(deadline), &mut [0; 3]);
-        failures += usize::from(received.is_err());
-        assert!(
-            ranks[0]
-                .run(&uneven.deadline(deadline), &[1; 3], &mut [0; 3])
-                .is_err()
-        );
-    }
-    assert!(failures > 0);
 }

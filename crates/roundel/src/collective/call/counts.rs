@@ -12,21 +12,31 @@ use crate::{Error, ErrorKind, Result};
 pub(super) fn write(plan: &Plan, link: &Link) {
     let slot = link.next_slot();
     for (rank, [offset, len]) in slot.pairs(link.size()).iter().enumerate() {
-        let lent = match plan.kind {
-            Kind::Gather => &plan.receives,
-            _ => &plan.sends,
-        };
-        offset.store(lent.of(rank).start as u64, Relaxed);
-        len.store(plan.sends.of(rank).len() as u64, Relaxed);
+        let pair = pair_for(rank, plan);
+        offset.store(pair[0], Relaxed);
+        len.store(pair[1], Relaxed);
     }
+}
+
+fn pair_for(rank: usize, plan: &Plan) -> [u64; 2] {
+    let lent = match plan.kind {
+        Kind::Gather => &plan.receives,
+        _ => &plan.sends,
+    };
+    [lent.of(rank).start, plan.sends.of(rank).len()].map(|bytes| bytes as u64)
 }
 
 /// Completes `plan` from what the others wrote. Each rank checks only the blocks that come to it,
 /// so an error here must be passed on in the next round.
 pub(super) fn read(plan: &mut Plan, link: &Link) -> Result<()> {
     let counts = (0..link.size()).map(|rank| link.slot(rank).header().count);
+    // Nothing checks the place of this rank's own block later, so it is not read back.
+    let own = pair_for(link.rank, plan);
     let [offset, len] = [0, 1].map(|word| {
-        move |rank: usize| link.slot(rank).pairs(link.size())[link.rank][word].load(Relaxed)
+        move |rank: usize| match rank == link.rank {
+            true => own[word],
+            false => link.slot(rank).pairs(link.size())[link.rank][word].load(Relaxed),
+        }
     });
     plan.offsets = (0..link.size()).map(offset).collect();
     check(plan, counts.max().unwrap_or(0), link.rank, len)
@@ -40,6 +50,11 @@ pub(super) fn check(
     len: impl Fn(usize) -> u64,
 ) -> Result<()> {
     let longest = usize::try_from(longest).unwrap_or(usize::MAX);
+    let own = plan.elements(plan.longest);
+    if longest < own {
+        let message = format!("a count was damaged on its way: {longest}, and not {own} or more");
+        return Err(Error::new(ErrorKind::InvalidState, message));
+    }
     plan.longest = longest.saturating_mul(plan.dtype.host_bytes());
     for source in plan.sources.clone() {
         let (sent, expected) = (len(source) as usize, plan.receives.of(source).len());

@@ -155,6 +155,12 @@ impl Plan {
         bytes >> self.dtype.host_bytes().trailing_zeros()
     }
 
+    /// The bytes in the longest block that this rank sends or receives. It takes no other rank's word.
+    pub(super) fn longest_here(&self, ranks: usize) -> usize {
+        let longer = |rank| (self.sends.of(rank).len()).max(self.receives.of(rank).len());
+        (0..ranks).map(longer).max().unwrap_or(0)
+    }
+
     /// Writes the result of a permute that has no source.
     ///
     /// # Safety

@@ -8,8 +8,8 @@ use crate::fuzz::Input;
 
 /// Damages one of the words that are in use.
 ///
-/// It spares those on which a rank's threads sleep and its count of started calls. They are not
-/// parsed, and no check could make up for a lost wake-up.
+/// It spares those on which a rank's threads sleep and its count of started calls, and never takes a
+/// failure back. No check could make up for a wake-up that is lost in those ways.
 pub(super) fn scribble(input: &mut Input, link: &Link) {
     let (control, size) = (link.control, link.size());
     let rank = input.below(size);
@@ -48,7 +48,8 @@ pub(super) fn scribble(input: &mut Input, link: &Link) {
                     &own.transferring,
                 ]),
             };
-            return word.store(input.spoil(word.load(SeqCst).into()) as u32, SeqCst);
+            let spoilt = input.spoil(word.load(SeqCst).into()) as u32;
+            return word.store(spoilt.max(1), SeqCst);
         }
     };
     word.store(input.spoil(word.load(SeqCst)), SeqCst);

@@ -133,6 +133,9 @@ fn copy_offer(offer: &Packet, room: Span, link: &Link, drive: &mut Drive) -> Res
         let lender =
             (link.locate(offer.peer)).map_err(|_| corrupt("an offer from another host"))?;
         let data = (link.transport).resolve(lender, offer.address, offer.len)?;
+        if data.start.addr().abs_diff(room.start.addr()) < data.len {
+            return Err(corrupt("an offer of the memory that is to receive it"));
+        }
         // SAFETY: the sender lends its data until it has a reply, or the group has ended and this
         // thread has left `touch`. The job holds `room`.
         unsafe { link.copy(room, data, Unload::to_output_of(data.len)) }

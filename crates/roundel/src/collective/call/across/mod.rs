@@ -131,6 +131,10 @@ impl Rank {
                 Ok(refusal) => refusal,
                 Err(discord) => return Ok(Err(discord)),
             };
+            // Here every rank knows the longest block, so a damaged count cannot add steps.
+            if matches!(plan.kind, Kind::AllGather | Kind::ReduceScatter) {
+                plan.longest = plan.longest_here(self.size());
+            }
         }
         if plan.kind != Kind::Permute || small::Layout::new(&plan, None, self.hosts).is_some() {
             let partial = self.op.reduce.filter(|_| plan.kernel.is_some());

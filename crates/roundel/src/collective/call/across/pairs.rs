@@ -30,7 +30,13 @@ impl Rank {
             self.size()
         };
         let len = self.piece_bytes(plan.longest, peers);
-        let steps = plan.longest.div_ceil(len);
+        // A step with no neighbour and no data never waits, and so would never meet the deadline if
+        // the count from another host were damaged.
+        let is_alone = self.link.size() == 1 || self.op.root.as_ref().is_some_and(is_remote);
+        let steps = match is_alone {
+            true => plan.longest_here(self.size()).div_ceil(len),
+            false => plan.longest.div_ceil(len),
+        };
 
         hosts.set_talking(true, self.link);
         for step in 0..=steps {

@@ -66,19 +66,20 @@ pub(super) fn core_quota() -> Option<usize> {
 /// The most memory that could still be had, counting swap and what the kernel can reclaim.
 pub(super) fn memory_in(files: Files) -> Option<u64> {
     let host = files("/proc/meminfo".as_ref())?;
-    let swap = entry(&host, "SwapFree:")? << 10;
+    let bytes = |key| Some(entry(&host, key)?.saturating_mul(1 << 10));
     let headroom = |group: PathBuf| {
         let read = |file| number(files, group.join(file), 0);
         let limit = read("memory.max").or_else(|| read("memory.limit_in_bytes"))?;
         let usage = files(&group.join("memory.stat"))?;
         let private = entry(&usage, "anon").or_else(|| entry(&usage, "total_rss"))?;
         let shared = entry(&usage, "total_shmem").or_else(|| entry(&usage, "shmem"))?;
-        Some(limit.saturating_sub(private + shared))
+        Some(limit.saturating_sub(private).saturating_sub(shared))
     };
     let in_groups = control_groups(files, "memory")
         .into_iter()
         .filter_map(headroom);
-    Some(in_groups.fold(entry(&host, "MemAvailable:")? << 10, u64::min) + swap)
+    let least = in_groups.fold(bytes("MemAvailable:")?, u64::min);
+    Some(least.saturating_add(bytes("SwapFree:")?))
 }
 
 /// Refuses a large request that cannot be met. The kernel would kill a process to meet it.
@@ -91,5 +92,16 @@ pub(super) fn check_memory(bytes: u64) -> Result<()> {
             format!("{bytes} bytes of shared memory are needed, and {available} are available"),
         )),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_huge_amount_of_memory_does_not_wrap_round_to_a_small_one() {
+        let files = |_: &Path| Some(format!("MemAvailable: {} kB SwapFree: 1 kB", 1u64 << 54));
+        assert_eq!(memory_in(&files), Some(u64::MAX));
     }
 }
