@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::call::{Call, block, length};
 use super::scribble::scribble;
+use crate::collective::link::Topic;
 use crate::collective::{Communicator, CommunicatorBuilder, Route};
 use crate::fuzz::Input;
 use crate::{Result, Returned, WaitPolicy};
@@ -105,7 +106,7 @@ impl Program {
             };
         }
         for comm in ranks {
-            run.disturb();
+            run.disturb(comm.rank(), Topic::Mail);
             comm.close();
         }
         succeeded
@@ -120,12 +121,13 @@ struct Run<'a, 'b> {
 }
 
 impl Run<'_, '_> {
-    /// Lets the ranks' threads go a little further, and then perhaps writes to their memory.
-    fn disturb(&mut self) {
+    /// Lets the ranks' threads go a little further, and then perhaps writes to the words of `rank` or
+    /// of another.
+    fn disturb(&mut self, rank: usize, topic: Topic) {
         for _ in 0..usize::from(self.scribbles) * self.input.pick(&[0, 0, 1, 2]) {
             (0..self.input.below(4)).for_each(|_| std::thread::yield_now());
-            let comm = &self.ranks[self.input.below(self.ranks.len())];
-            scribble(self.input, &comm.engine.link);
+            let victim = (rank + self.input.pick(&[0, 0, 0, 0, 0, 1, 2, 3])) % self.ranks.len();
+            scribble(self.input, &self.ranks[victim].engine.link, topic);
         }
     }
 
@@ -147,7 +149,7 @@ impl Run<'_, '_> {
             } else {
                 started.push((data, comm.start(&call.op(comm), input, output)));
             }
-            self.disturb();
+            self.disturb(rank, Topic::Collectives);
         }
         ended.extend((started.into_iter()).map(|(data, call)| (data, handed_back(call.wait()))));
         let mut succeeded = true;
@@ -172,15 +174,15 @@ impl Run<'_, '_> {
         let (sending, received);
         if self.input.one_in(3) {
             let receiving = receiver.start_receive(route, output);
-            self.disturb();
+            self.disturb(to, Topic::Mail);
             sending = sender.start_send(to, message);
-            self.disturb();
+            self.disturb(to, Topic::Mail);
             let ((memory, report), is_ok) = handed_back(receiving.wait());
             (output, received) = (memory, is_ok.then_some(report));
         } else {
             sending = sender.start_send(to, message);
-            self.disturb();
-            self.disturb();
+            self.disturb(to, Topic::Mail);
+            self.disturb(to, Topic::Mail);
             received = receiver.receive(route, output.as_mut()).ok();
         }
         handed_back(sending.wait())
@@ -205,13 +207,13 @@ impl Run<'_, '_> {
             part.barrier().ok().map(|()| part.size())
         };
         let sizes: Vec<_> = std::thread::scope(|scope| {
-            let start = |comm| {
-                let thread = scope.spawn(move || split(comm));
-                self.disturb();
+            let start = |rank: usize| {
+                let thread = scope.spawn(move || split(&ranks[rank]));
+                self.disturb(rank, Topic::Collectives);
                 thread
             };
-            let threads: Vec<_> = ranks.iter().map(start).collect();
-            self.disturb();
+            let threads: Vec<_> = (0..ranks.len()).map(start).collect();
+            self.disturb(0, Topic::Collectives);
             threads.into_iter().map(|it| it.join().unwrap()).collect()
         });
         for (rank, &size) in sizes.iter().enumerate() {

@@ -3,16 +3,15 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::collective::link::Link;
+use crate::collective::link::{Link, Topic};
 use crate::fuzz::Input;
 
-/// Damages one of the words that are in use.
+/// Damages a word of the rank of `link`: most often one that it has posted or been sent for `topic`.
 ///
 /// It spares those on which a rank's threads sleep and its count of started calls, and never takes a
 /// failure back. No check could make up for a wake-up that is lost in those ways.
-pub(super) fn scribble(input: &mut Input, link: &Link) {
-    let (control, size) = (link.control, link.size());
-    let rank = input.below(size);
+pub(super) fn scribble(input: &mut Input, link: &Link, topic: Topic) {
+    let (control, rank, size) = (link.control, link.rank, link.size());
     let (group, words) = (control.group(), control.rank(rank));
     let latest = control
         .slot(rank, 0)
@@ -21,13 +20,13 @@ pub(super) fn scribble(input: &mut Input, link: &Link) {
     let slot = control.slot(rank, latest ^ u64::from(input.one_in(8)));
     let own = &words.own;
     let word: &AtomicU64 = match input.below(16) {
-        ..4 => input.pick(&slot.header_words()),
-        4..6 => &slot.pairs(1)[0][input.below(2)],
-        6..9 => &slot.pairs(size)[(rank + input.pick(&[0, 0, 1, 2, 3])) % size][input.below(2)],
-        9..14 => {
+        ..14 if topic == Topic::Mail => {
             let words = control.inbox(rank).words(input.pick(&[0, 0, 0, 1]));
             input.pick(&words)
         }
+        ..5 => input.pick(&slot.header_words()),
+        5..9 => &slot.pairs(1)[0][input.below(2)],
+        9..14 => &slot.pairs(size)[(rank + input.pick(&[0, 0, 1, 2, 3])) % size][input.below(2)],
         14 => input.pick(&[
             &own.blocked_in,
             &own.entered,
