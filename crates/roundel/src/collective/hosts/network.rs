@@ -8,7 +8,7 @@ use super::station::Station;
 use crate::{Error, Result};
 
 /// An engine that carries packets between the processes of a job. See
-/// [`join_hosts`](crate::collective::CommunicatorBuilder::join_hosts).
+/// `CommunicatorBuilder::join_hosts`.
 ///
 /// It only moves bytes, and hands those that arrive to its [`Port`]. Matching, flow control,
 /// deadlines and the news of failures are all Roundel's, so it needs no timeout of its own.
