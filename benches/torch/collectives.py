@@ -42,7 +42,7 @@ def cases(count: int) -> Iterator[tuple[str, Case]]:
     whole, other, part = (torch.zeros(n) for n in (block * size, block * size, block))
     # Parts of one tensor are as good as any to a backend, and can be filled at once.
     blocks, others = list(whole.chunk(size)), list(other.chunk(size))
-    shared = roundel.torch.zeros(block * size)
+    shared = roundel.torch.empty(block * size)
     is_root = rank == 0
 
     def ping_pong(group: Any) -> None:

@@ -10,13 +10,13 @@ from roundel.torch._backend import Backend
 from roundel.torch._memory import bytes_at
 
 
-def zeros(
+def empty(
     *size: int | Sequence[int],
     dtype: torch.dtype | None = None,
     requires_grad: bool = False,
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """Like `torch.zeros`, but the other ranks of `group` can reach the tensor where it lies.
+    """Like `torch.empty`, but the other ranks of `group` can reach the tensor where it lies.
 
     A large collective of that group copies nothing if every rank passes such a tensor, or a
     dense view of one. It may outlive the group. This is not a collective.

@@ -53,7 +53,7 @@ def with_a_thread_that_waits(rank):
 def with_data_loader_workers(rank):
     import roundel.torch
 
-    shared = roundel.torch.zeros(LARGE).fill_(1)
+    shared = roundel.torch.empty(LARGE).fill_(1)
     work = dist.all_reduce(shared, async_op=True)
     work.get_future()
     for persistent in (False, True):

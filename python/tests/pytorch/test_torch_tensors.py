@@ -214,7 +214,7 @@ def test_tensors_on_the_shared_heap(rank, size):
             ]
         return any(int(a, 16) <= tensor.data_ptr() < int(b, 16) for a, b in spans)
 
-    data = roundel.torch.zeros(4, 100_000)
+    data = roundel.torch.empty(4, 100_000)
     assert on_heap(data) and not on_heap(torch.empty(4, 100_000))
     for call in both_ways():
         data.copy_(pattern(rank, 4, 100_000))
@@ -229,17 +229,17 @@ def test_tensors_on_the_shared_heap(rank, size):
         )
         same(mixed, torch.full((4, 100_000), 2.0))
 
-    leaf = roundel.torch.zeros((2, 3), dtype=torch.bfloat16, requires_grad=True)
+    leaf = roundel.torch.empty((2, 3), dtype=torch.bfloat16, requires_grad=True)
     assert (leaf.shape, leaf.dtype, leaf.is_leaf) == ((2, 3), torch.bfloat16, True)
     assert (
-        roundel.torch.zeros(0, 3).shape == (0, 3) and roundel.torch.zeros(()).dim() == 0
+        roundel.torch.empty(0, 3).shape == (0, 3) and roundel.torch.empty(()).dim() == 0
     )
     with fails(roundel.Error, "cannot allocate"):
-        roundel.torch.zeros(1 << 50)
+        roundel.torch.empty(1 << 50)
     with pytest.raises(ValueError, match="found one of gloo"):
-        roundel.torch.zeros(1, group=dist.new_group(backend="gloo"))
+        roundel.torch.empty(1, group=dist.new_group(backend="gloo"))
     with pytest.raises(roundel.InvalidArgumentError, match="that this rank is in"):
-        roundel.torch.zeros(1, group=dist.GroupMember.NON_GROUP_MEMBER)
+        roundel.torch.empty(1, group=dist.GroupMember.NON_GROUP_MEMBER)
 
     row = data[2].fill_(5)
     del data, mixed
