@@ -8,7 +8,8 @@ use crate::{Error, ErrorKind};
 
 impl Communicator {
     /// Leaves the group and the sub-groups split from it, and waits for the calls already issued.
-    /// Ranks that then wait for this one fail at once, and so do its own later calls.
+    /// Ranks that then wait for this one fail at once with [`ErrorKind::Abandoned`]. Its own later
+    /// calls fail with [`ErrorKind::Closed`], unless the group has ended.
     pub fn close(&self) {
         if self.engine.link.home.is_elsewhere() {
             return;

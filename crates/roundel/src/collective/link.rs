@@ -293,7 +293,7 @@ impl Link {
     #[inline]
     pub(super) fn check_open(&self) -> Result<()> {
         self.home.check()?;
-        let ended = self.failure().or_else(|| self.leaving.get().cloned());
+        let ended = self.failure().or_else(|| self.leaving().map(as_own));
         ended.map_or(Ok(()), Err)
     }
 
@@ -396,4 +396,14 @@ impl Link {
 pub(super) fn corrupt(found: impl std::fmt::Display) -> Error {
     let message = format!("the group's shared memory is damaged: it holds {found}");
     Error::new(ErrorKind::InvalidState, message)
+}
+
+/// A rank's `departure` as its own later calls report it. Only the others have been abandoned.
+#[cold]
+fn as_own(departure: &Error) -> Error {
+    match departure.kind() {
+        ErrorKind::Abandoned => Error::new(ErrorKind::Closed, departure.to_string())
+            .with_ranks(departure.ranks().iter().copied()),
+        _ => departure.clone(),
+    }
 }

@@ -45,6 +45,32 @@ mod never_staged {
     ));
 }
 
+#[test]
+fn a_closed_rank_is_told_so_and_the_others_that_it_left() {
+    let [closed, other] = pair();
+    closed.close();
+    assert_error(
+        &closed.barrier().unwrap_err(),
+        ErrorKind::Closed,
+        &[0],
+        "was closed",
+    );
+    assert_error(
+        &other.barrier().unwrap_err(),
+        ErrorKind::Abandoned,
+        &[0],
+        "was closed",
+    );
+}
+
+#[test]
+fn a_lone_rank_that_receives_from_any_waits_for_itself() {
+    let alone = Communicator::threads(1).unwrap().remove(0);
+    let route = Route::any().deadline(Instant::now() + Duration::from_millis(1));
+    let error = alone.receive(route, &mut [0u8]).unwrap_err();
+    assert_error(&error, ErrorKind::Timeout, &[0], "for rank 0");
+}
+
 fn pair() -> [Communicator; 2] {
     Communicator::threads(2).unwrap().try_into().unwrap()
 }

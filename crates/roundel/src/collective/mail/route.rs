@@ -148,6 +148,7 @@ impl Transfer {
         match self.route.peer {
             // A peer out of range is refused as soon as the call is looked at, which may not be yet.
             Some(peer) => vec![peer.min(link.seat.size - 1)],
+            None if link.seat.size == 1 => vec![0],
             None => link.seat.peers().collect(),
         }
     }
