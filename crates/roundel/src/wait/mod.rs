@@ -16,7 +16,8 @@ mod signal;
 pub(crate) mod sync;
 
 use std::cell::Cell;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub(crate) use hook::{install_park_hook, parked};
@@ -46,8 +47,13 @@ thread_local! {
 
 /// The cores that this process may use, given its affinity and its cgroup's quota at the first call.
 pub(crate) fn usable_cores() -> usize {
-    static CORES: OnceLock<usize> = OnceLock::new();
-    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+    // Not a `OnceLock`: finding out reads files, and a fork meanwhile would leave the child's locked.
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Relaxed) == 0 {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let _ = CORES.compare_exchange(0, cores, Relaxed, Relaxed);
+    }
+    CORES.load(Relaxed)
 }
 
 /// One step of waiting for a thread that is a few instructions from done, unless it was preempted.
