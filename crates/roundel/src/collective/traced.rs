@@ -6,7 +6,7 @@ use std::iter::successors;
 use smallvec::SmallVec;
 
 use super::engine::Drive;
-use super::link::Link;
+use super::link::{Link, Seat};
 use super::op::Op;
 use super::span::Operands;
 use crate::error::name_ranks;
@@ -36,7 +36,7 @@ pub(super) struct Traced {
     /// Before `call`, so that it is dropped first.
     wait: Option<(Span, Awaited, Time)>,
     call: Span,
-    rank: usize,
+    seat: Seat,
     waited_ns: usize,
 }
 
@@ -45,9 +45,19 @@ impl Traced {
         Self {
             wait: None,
             call,
-            rank: link.seat.rank,
+            seat: link.seat,
             waited_ns: 0,
         }
+    }
+
+    /// Begins the span of a call that was made with none, on its rank's track. `issued` is when the
+    /// call joined a queue, if it has been in one.
+    pub(super) fn begin(&mut self, event: Event, issued: Option<Time>) {
+        let Seat { rank, size } = self.seat;
+        let queued = issued.map(|issued| Time::now().nanoseconds_since(issued));
+        self.call = trace::background(format_args!("rank {rank} of {size}"), || {
+            event.number("queued_ns", queued)
+        });
     }
 
     /// Records the size and the type of the call's memory, which a queued call learns late.
@@ -72,7 +82,7 @@ impl Traced {
         if let (None, Some(awaited)) = (&self.wait, awaited) {
             let since = Time::now();
             let mut span = self.call.part(format_args!("wait for {awaited}"), since);
-            span.note(|event| event.number("rank", self.rank));
+            span.note(|event| event.number("rank", self.seat.rank));
             self.wait = Some((span, awaited, since));
         }
     }

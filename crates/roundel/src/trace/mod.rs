@@ -16,6 +16,7 @@ mod switch;
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -35,11 +36,11 @@ pub(crate) fn span(describe: impl FnOnce() -> Event) -> Span {
     }
 }
 
-/// Begins a span that belongs to no thread, and may overlap any other.
+/// Begins a span that belongs to no thread, and may overlap any other. It is drawn on `track`.
 #[inline(always)]
-pub(crate) fn background(describe: impl FnOnce() -> Event) -> Span {
+pub(crate) fn background(track: impl Display, describe: impl FnOnce() -> Event) -> Span {
     match may_be_on() {
-        true => Span::on_its_own(describe),
+        true => Span::on_its_own(&track, describe),
         false => Span::NONE,
     }
 }

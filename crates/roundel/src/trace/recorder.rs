@@ -101,6 +101,8 @@ impl Recorder {
     pub(super) fn name_by_rank(&self, rank: usize) {
         if !self.has_rank.swap(true, Relaxed) {
             self.name("process_name", &format!("rank {rank}: {}", program()));
+            let place = Event::new("__metadata", "process_sort_index").number("sort_index", rank);
+            self.record('M', Track::Thread, &place);
         }
     }
 

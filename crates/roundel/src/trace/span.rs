@@ -24,6 +24,8 @@ struct Open {
     track: Track,
     /// With the arguments that have been learnt since the beginning.
     end: Event,
+    /// The span around it that names its track, and ends just after it.
+    label: Span,
 }
 
 impl Span {
@@ -37,16 +39,25 @@ impl Span {
         })
     }
 
+    /// The format has no named tracks. Perfetto groups such spans by the name of the outermost, so
+    /// this one goes inside another that has the track's name.
     #[cold]
     #[inline(never)]
-    pub(super) fn on_its_own(describe: impl FnOnce() -> Event) -> Self {
+    pub(super) fn on_its_own(name: &dyn Display, describe: impl FnOnce() -> Event) -> Self {
         static BEGUN: AtomicUsize = AtomicUsize::new(0);
+        let Some(recorder) = switch::recorder() else {
+            return Self::NONE;
+        };
         // The address tells apart two copies of this crate in one process.
         let id = (&raw const BEGUN).addr().rotate_left(24) ^ BEGUN.fetch_add(1, Relaxed);
-        let track = Track::Background(id);
-        switch::recorder().map_or(Self::NONE, |it| {
-            Self::begin(it, track, describe(), Time::now())
-        })
+        let begin = |event| Self::begin(recorder, Track::Background(id), event, Time::now());
+        let event = describe();
+        let label = begin(Event::new(event.category, name));
+        let mut span = begin(event);
+        if let Some(open) = &mut span.0 {
+            open.label = label;
+        }
+        span
     }
 
     fn begin(recorder: &'static Recorder, track: Track, event: Event, time: Time) -> Self {
@@ -59,6 +70,7 @@ impl Span {
             recorder,
             track,
             end: event.without_arguments(),
+            label: Self::NONE,
         })))
     }
 

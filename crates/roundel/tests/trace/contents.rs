@@ -8,6 +8,7 @@ use roundel::collective::{JobId, Op, Route};
 use roundel::meet::Rendezvous;
 use roundel::task::Pool;
 use roundel::{Communicator, Device, Error, Feed, Reduce, Result, Shape};
+use serde_json::Value;
 
 use crate::harness::{Child, mark, own_trace, stage, until_written};
 use crate::reader::Trace;
@@ -58,11 +59,16 @@ fn what_a_gpu_is_given() {
         ""
     );
     let trace = stage.trace();
-    let copies: Vec<_> = (trace.spans.iter().filter(|it| it.category == "gpu")).collect();
+    let copies: Vec<_> = (trace
+        .spans
+        .iter()
+        .filter(|it| it.args.contains_key("device")))
+    .collect();
     assert_eq!(copies.len(), 2, "one each way: {copies:?}");
     for copy in copies {
         assert!(copy.is_background && copy.end.is_some());
-        assert_eq!(copy.args["device"], "cuda:0");
+        assert_eq!(copy.category, "gpu");
+        assert_eq!(trace.parent(copy).name, "cuda:0");
     }
 }
 
@@ -212,7 +218,43 @@ fn collectives_of_processes_share_a_file_and_a_clock() {
             label.starts_with(&format!("rank {rank}: trace-")),
             "{label}"
         );
+        let is_place = |it: &&Value| it["name"] == "process_sort_index" && it["pid"] == process;
+        let place = trace.events.iter().find(is_place).unwrap();
+        assert_eq!(place["args"]["sort_index"], rank);
     }
+}
+
+/// Perfetto makes a track of the background spans whose outermost have one name, and gives it a row
+/// for each that overlaps another.
+#[test]
+fn queued_collectives_follow_each_other_on_their_ranks_track() {
+    let stage = stage(|_| {
+        let (ranks, op) = (Communicator::threads(2)?, Op::all_reduce(Reduce::Sum));
+        let issue = |rank: usize| [(); 3].map(|()| ranks[rank].start_in_place(&op, [1f32]));
+        let early = issue(0);
+        mark("meanwhile")?;
+        for call in [early, issue(1)].into_iter().flatten() {
+            call.wait()?;
+        }
+        let [_running, _queued, last] = issue(0);
+        ranks[0].abort(Error::other("enough"));
+        assert!(last.wait().is_err());
+        Ok(())
+    });
+    let trace = stage.run(0);
+    let on_track = |name: &str| {
+        let mut calls = trace.named("all-reduce");
+        calls.retain(|call| trace.parent(call).name == name);
+        calls
+    };
+    let (early, late) = (on_track("rank 0 of 2"), on_track("rank 1 of 2"));
+    assert_eq!((early.len(), late.len()), (6, 3));
+    assert!(early[1].start > late[0].start, "it had to wait its turn");
+    let queued = early[1].args["queued_ns"].as_f64().unwrap() / 1000.0;
+    let meanwhile = trace.only("meanwhile");
+    assert!(queued > meanwhile.end.unwrap() - meanwhile.start);
+    assert!(early[3..].iter().all(|it| it.args.contains_key("error")));
+    assert!(trace.unended().is_empty());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::collective::op::Op;
 use crate::collective::span::Operands;
 use crate::collective::traced::Traced;
 use crate::task::Token;
-use crate::trace::{self, Time};
+use crate::trace::{self, Event, Span, Time};
 use crate::{DType, Result};
 
 impl Engine {
@@ -54,14 +54,18 @@ impl Engine {
         memory: Box<dyn Memory>,
     ) -> Box<dyn Memory> {
         let link = &self.link;
-        let (span, stated) = match request {
-            Request::Collective(op) => (trace::background(|| op.event(link)), op.dtype),
-            Request::Transfer(it) => (trace::background(|| it.event(link)), it.route.dtype),
+        let mut traced = Traced::new(Span::NONE, link);
+        let (queued, stated) = match request {
+            Request::Collective(op) => (Some((op.event(link), Time::now())), op.dtype),
+            Request::Transfer(transfer) => {
+                traced.begin(transfer.event(link), None);
+                (None, transfer.route.dtype)
+            }
         };
-        let traced = Traced::new(span, link);
         Box::new(TracedMemory {
             memory,
             traced,
+            queued,
             stated,
         })
     }
@@ -71,7 +75,18 @@ impl Engine {
 struct TracedMemory {
     memory: Box<dyn Memory>,
     traced: Traced,
+    /// A collective that waits for its turn or its input, and since when. It has no span yet, or a
+    /// program that runs ahead would have a pile of them on top of each other.
+    queued: Option<(Event, Time)>,
     stated: Option<DType>,
+}
+
+impl TracedMemory {
+    fn leave_queue(&mut self) {
+        if let Some((event, issued)) = self.queued.take() {
+            self.traced.begin(event, Some(issued));
+        }
+    }
 }
 
 // SAFETY: the operands are those of the memory inside, which is kept until `finish`.
@@ -81,12 +96,14 @@ unsafe impl Memory for TracedMemory {
     }
 
     fn open(&mut self) -> Result<Operands> {
+        self.leave_queue();
         // A receive opens its memory when its message has come.
         self.traced.wait_for(None, Time::now());
         (self.memory.open()).inspect(|operands| self.traced.note_memory(operands, self.stated))
     }
 
-    fn finish(self: Box<Self>, outcome: Result<Received>) {
+    fn finish(mut self: Box<Self>, outcome: Result<Received>) {
+        self.leave_queue();
         self.traced.finish(&outcome);
         self.memory.finish(outcome);
     }

@@ -68,7 +68,9 @@ impl Drop for Lane {
 impl Flight {
     fn new(device: &Device, name: Cow<'static, str>) -> Self {
         Self {
-            _span: trace::background(|| TraceEvent::new("gpu", &name).text("device", device)),
+            _span: trace::background(device, || {
+                TraceEvent::new("gpu", &name).text("device", device)
+            }),
             name,
             device: device.clone(),
             fence: Fence::default(),
