@@ -7,10 +7,11 @@
 //! Divide the count by 2,000. Run alone, it gives the median time of a call.
 
 use std::hint::black_box;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use roundel::__private::prelude::*;
 use roundel::collective::Op;
 use roundel::meet::Rendezvous;
 use roundel::task::{Pool, Spawner};
@@ -45,10 +46,14 @@ fn repeat_after(prepare: impl Fn(), mut call: impl FnMut() -> Result<()>) -> Res
 fn all_reduce() -> Result<Duration> {
     let reduce = |comm: &Communicator| comm.all_reduce(&mut [1f32], Reduce::Sum);
     let mut ranks = Communicator::threads(2)?;
-    let (first, (arriving, arrivals)) = (ranks.remove(0), mpsc::channel());
-    thread::spawn(move || while arriving.send(()).is_ok() && reduce(&first).is_ok() {});
+    let (first, (arriving, arrivals)) = (Arc::new(ranks.remove(0)), mpsc::channel());
+    let early = Arc::clone(&first);
+    thread::spawn(move || while arriving.send(()).is_ok() && reduce(&early).is_ok() {});
     let let_it_park = || {
         arrivals.recv().expect("the other rank goes on");
+        while first.missing_ranks().is_empty() {
+            thread::sleep(Duration::from_millis(1));
+        }
         thread::sleep(Duration::from_millis(2));
     };
     repeat_after(let_it_park, || reduce(&ranks[0]))

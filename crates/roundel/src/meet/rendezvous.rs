@@ -105,6 +105,7 @@ impl<K> Rendezvous<K> {
 
 impl<K: Hash + Eq + fmt::Debug + Sync> Rendezvous<K> {
     /// The round on `key`, to be joined as `rank` of `size` participants.
+    #[inline]
     pub fn round<'a>(&'a self, key: &'a K, rank: usize, size: usize) -> Round<'a, K> {
         let table = &*self.0;
         let hash = table.hasher.hash_one(key);

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::room::{Conflict, Joined, Room, Taken};
 use super::seat::{Outcome, Seat};
 use crate::error::{catch, name_ranks};
-use crate::trace::{self, Event};
+use crate::trace::{self, Event, Span};
 use crate::wait::record::{Kind, Place, Record};
 use crate::wait::{Wait, Waited};
 use crate::{Error, ErrorKind, Result, WaitPolicy};
@@ -19,9 +19,6 @@ pub const MAX_PARTICIPANTS: usize = 1 << 20;
 
 /// What a barrier expects in place of a result, so that it pairs only with other barriers.
 enum Barrier {}
-
-/// What the last to arrive does with the round.
-type Lead<'a, K> = dyn FnMut(&Taken<'_, K>) -> Outcome + 'a;
 
 /// What messages call a round.
 #[derive(Clone, Copy)]
@@ -72,18 +69,15 @@ impl<K: Eq + Sync> Round<'_, K> {
         V: ?Sized + Sync + 'static,
         R: Send + Sync + 'static,
     {
-        let mut lead = Some(lead);
-        let mut lead = |round: &Taken<'_, K>| {
-            let values: Option<SmallVec<[&V; 8]>> =
-                round.seats().map(|seat| seat.value::<V, R>()).collect();
-            let (lead, values) = lead.take().zip(values).expect("one call, on checked types");
-            catch("the leader of a rendezvous", || {
-                Ok(Some(Arc::new(lead(&values)?) as _))
-            })
-        };
-        let result = self.attend(Seat::new::<V, R>(self.key, self.rank, &value), &mut lead)?;
-        let result = result.and_then(|result| result.downcast().ok());
-        Ok(result.expect("participants agree on the result's type"))
+        match trace::may_be_on() {
+            true => self.traced(move |round, span| {
+                round.gather(value, |values| {
+                    let _leader = span.inner("leader");
+                    lead(values)
+                })
+            }),
+            false => self.gather(value, lead),
+        }
     }
 
     /// Like [`meet`](Self::meet), with no values.
@@ -93,31 +87,49 @@ impl<K: Eq + Sync> Round<'_, K> {
 
     /// Waits for everyone, with no values and no function.
     pub fn barrier(self) -> Result<()> {
-        let seat = Seat::new::<(), Barrier>(self.key, self.rank, &&());
-        self.attend(seat, &mut |_| Ok(None)).map(drop)
-    }
-
-    #[inline]
-    fn attend(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
         match trace::may_be_on() {
-            true => self.attend_traced(seat, lead),
-            false => self.attend_untraced(seat, lead),
+            true => self.traced(|round, _| round.pass()),
+            false => self.pass(),
         }
     }
 
+    #[inline(always)]
+    fn gather<V, R>(&self, value: &V, lead: impl FnOnce(&[&V]) -> Result<R>) -> Result<Arc<R>>
+    where
+        V: ?Sized + Sync + 'static,
+        R: Send + Sync + 'static,
+    {
+        let seat = Seat::new::<V, R>(self.key, self.rank, &value);
+        let result = self.attend(seat, |round| {
+            let values: Option<SmallVec<[&V; 8]>> =
+                round.seats().map(|seat| seat.value::<V, R>()).collect();
+            let values = values.expect("the types have been checked");
+            catch("the leader of a rendezvous", || {
+                Ok(Some(Arc::new(lead(&values)?) as _))
+            })
+        })?;
+        let result = result.and_then(|result| result.downcast().ok());
+        Ok(result.expect("participants agree on the result's type"))
+    }
+
+    #[inline(always)]
+    fn pass(&self) -> Result<()> {
+        let seat = Seat::new::<(), Barrier>(self.key, self.rank, &&());
+        self.attend(seat, |_| Ok(None)).map(drop)
+    }
+
+    /// The traced round is a copy of the code, so that the other pays for one check and no more.
     #[cold]
     #[inline(never)]
-    fn attend_traced(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
+    fn traced<T>(&self, attend: impl FnOnce(&Self, &Span) -> Result<T>) -> Result<T> {
         let mut span = trace::span(|| self.event());
-        let outcome = self.attend_untraced(seat, &mut |round| {
-            let _leader = span.inner("leader");
-            lead(round)
-        });
+        let outcome = attend(self, &span);
         span.note_outcome(&outcome);
         outcome
     }
 
-    fn attend_untraced(&self, seat: Seat<'_, K>, lead: &mut Lead<'_, K>) -> Outcome {
+    #[inline(always)]
+    fn attend(&self, seat: Seat<'_, K>, lead: impl FnOnce(&Taken<'_, K>) -> Outcome) -> Outcome {
         if self.rank >= self.size || self.size > MAX_PARTICIPANTS {
             return Err(self.out_of_range());
         }
