@@ -17,6 +17,9 @@
 //! Nothing hangs in silence. A failure is an [`Error`] that names the ranks at fault, and a wait for
 //! another rank warns and then fails as its [`WaitPolicy`] says. Start with [`runtime`].
 
+// The loom build leaves out the upper layers, and so the users of much that is below.
+#![cfg_attr(roundel_loom, allow(dead_code, unused_imports, unreachable_pub))]
+
 #[cfg(not(roundel_loom))]
 #[doc(hidden)]
 #[path = "private.rs"]

@@ -37,7 +37,7 @@ fn meet_impatiently(table: &Rendezvous<u8>, rank: usize) -> Result<u32, ErrorKin
     let sum = |all: &[&Checked]| Ok(all.iter().map(|value| value.get()).sum::<u32>());
     let result = table
         .round(&0, rank, 2)
-        .until(Instant::now())
+        .deadline(Instant::now())
         .meet(&value, sum);
     value.set(0);
     result.map(|sum| *sum).map_err(|error| error.kind())

@@ -5,7 +5,6 @@
 //! lets any other runnable thread have the core. Last, it parks on a [`Signal`]. If it stays
 //! parked, it goes on the [`record`].
 
-#[cfg_attr(roundel_loom, allow(dead_code))]
 pub(crate) mod fork;
 mod futex;
 mod hook;

@@ -3,7 +3,6 @@
 //! Each copy of the library in a process keeps a [`board`]: an anonymous file of records in a fixed
 //! [`layout`]. Another process reads it through `/proc`, with no help from this one, and the kernel
 //! frees it when this one ends. A wait is put on it only once it has been parked for [`DELAY`].
-#![cfg_attr(roundel_loom, allow(dead_code, unused_imports))]
 
 #[cfg_attr(
     not(all(target_os = "linux", not(any(roundel_loom, miri)))),
