@@ -164,7 +164,7 @@ fn the_trace_ends_at_its_limit_and_the_program_goes_on() {
     let stage = stage(|_| {
         mark("ready")?;
         pause();
-        mark_many("round", 5000)
+        mark_many("round", 8000)
     });
     let start = || Child::start(stage.command(0).env("ROUNDEL_TRACE_LIMIT", "1")).paused();
     let [first, second] = [start(), start()].map(Child::finish);
@@ -194,7 +194,7 @@ fn a_process_that_finds_the_trace_full_records_nothing() {
     }
 
     let stage = stage(|part| match part {
-        0 => mark_many("round", 5000).map(|()| pause()),
+        0 => mark_many("round", 8000).map(|()| pause()),
         _ => Rendezvous::new("late").round(&Unrecorded, 0, 1).barrier(),
     });
     let _first = Child::start(stage.command(0).env("ROUNDEL_TRACE_LIMIT", "1")).paused();
@@ -224,7 +224,7 @@ fn the_limit_on_file_sizes_does_not_kill_the_program() {
 fn nor_does_a_limit_that_the_trace_has_already_passed() {
     let stage = stage(|part| mark_many(&part.to_string(), 100).map(|()| pause()));
     let first = stage.start(0).paused();
-    until_written(&stage.path, "leader", 200);
+    until_written(&stage.path, "rendezvous", 200);
     let said = run_with_files_limited_to(10_000, &mut stage.command(1));
     assert!(said.contains("file too large"), "{said}");
     assert_eq!(first.finish(), "");
