@@ -1,5 +1,7 @@
 //! Collectives, through the public API.
 
+#![cfg(not(roundel_loom))]
+
 #[macro_use]
 mod conformance;
 #[cfg(target_os = "linux")]

@@ -1,5 +1,7 @@
 //! Infeed and outfeed, through the public API.
 
+#![cfg(not(roundel_loom))]
+
 mod allocation;
 mod budget;
 mod closing;

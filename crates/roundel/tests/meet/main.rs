@@ -1,5 +1,7 @@
 //! The rendezvous, the once-flag and the hand-off, through the public API.
 
+#![cfg(not(roundel_loom))]
+
 mod hand_off;
 mod once;
 mod rounds;

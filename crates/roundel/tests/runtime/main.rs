@@ -1,5 +1,7 @@
 //! The runtime as a whole, through the public API.
 
+#![cfg(not(roundel_loom))]
+
 #[cfg(target_os = "linux")]
 mod job;
 mod lifetime;

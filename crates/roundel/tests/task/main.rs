@@ -1,5 +1,7 @@
 //! Cells, groups, values and the pool, through the public API.
 
+#![cfg(not(roundel_loom))]
+
 mod cells;
 mod groups;
 mod pools;
