@@ -1,6 +1,6 @@
 //! Trains a perceptron, data-parallel, on handwritten digits or on the arrays of a `.npz` file.
 //!
-//! A loader thread fills each device's infeed, every replica runs [`train_replica`], and the loss
+//! A loader thread fills each device's infeed, every replica runs `train_replica`, and the loss
 //! streams out to a progress bar. Under `roundel launch` the devices of all the processes train
 //! one model together.
 
