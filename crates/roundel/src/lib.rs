@@ -35,6 +35,7 @@ pub mod fuzz;
 pub mod meet;
 #[cfg(not(roundel_loom))]
 pub mod runtime;
+mod sanitize;
 #[cfg(not(roundel_loom))]
 pub mod status;
 pub mod task;

@@ -20,9 +20,21 @@ struct Worker {
     replies: Receiver<Reply>,
 }
 
+/// An emulated program can start itself only through the emulator.
+fn this_program() -> std::io::Result<Command> {
+    match std::env::var_os("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER") {
+        Some(emulator) if cfg!(target_arch = "aarch64") => {
+            let mut command = Command::new(emulator);
+            command.arg(std::env::current_exe()?);
+            Ok(command)
+        }
+        _ => Ok(Command::new("/proc/self/exe")),
+    }
+}
+
 impl Worker {
     fn start(is_soak: bool) -> std::io::Result<Self> {
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = this_program()?;
         command
             .arg("worker")
             .stdin(Stdio::piped())

@@ -30,6 +30,9 @@ pub(super) trait Pooled {
     fn capacity_for(bytes: usize) -> usize;
 
     fn capacity(&self) -> usize;
+
+    /// It has gone onto a shelf, or come off one.
+    fn set_idle(&self, _idle: bool) {}
 }
 
 /// Whether a block has been used before.
@@ -163,11 +166,13 @@ impl<Block: Pooled + Default> State<Block> {
 
     fn take(&mut self, capacity: usize) -> Option<Block> {
         let block = self.shelves.get_mut(&capacity)?.blocks.pop()?;
+        block.set_idle(false);
         self.stats.idle -= capacity;
         Some(block)
     }
 
     fn stock(&mut self, block: Block) {
+        block.set_idle(true);
         self.clock += 1;
         self.stats.idle += block.capacity();
         let shelf = self.shelves.entry(block.capacity()).or_default();

@@ -86,6 +86,12 @@ impl Block {
     pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }
+
+    /// Tells a sanitizer that it has gone into a pool, or come out.
+    #[inline(always)]
+    pub(crate) fn set_idle(&self, idle: bool) {
+        crate::sanitize::set_idle(self, idle);
+    }
 }
 
 impl Pooled for Block {
@@ -95,6 +101,10 @@ impl Pooled for Block {
 
     fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    fn set_idle(&self, idle: bool) {
+        self.set_idle(idle);
     }
 }
 
@@ -125,6 +135,7 @@ impl Default for Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
+        self.set_idle(false);
         if let Some(context) = &self.pinned_by {
             // SAFETY: the context allocated it, and a copy on a stream keeps the block that it uses.
             return unsafe { context.free_pinned(self.start) };

@@ -96,6 +96,7 @@ impl LentBlock for Leaf {
     }
 
     fn give_back(self: Box<Self>) {
+        self.block.set_idle(true);
         if let Some(queue) = self.home.upgrade() {
             queue.give_back(self);
         }
@@ -153,6 +154,7 @@ impl Pool {
     pub(super) fn reuse_as_is(&mut self, shape: &Shape) -> Option<Box<Leaf>> {
         let fits = |leaf: &mut Box<Leaf>| leaf.shape.as_ref() == Some(shape) && !shape.is_dynamic();
         let leaf = (self.bins.iter_mut()).find_map(|bin| bin.leaves.pop_if(fits))?;
+        leaf.block.set_idle(false);
         self.idle -= leaf.charge();
         self.in_use += leaf.charge();
         Some(leaf)
@@ -164,6 +166,7 @@ impl Pool {
         let capacity = Block::capacity_for(len);
         let bin = self.bins.iter_mut().find(|bin| bin.capacity == capacity)?;
         let mut leaf = bin.leaves.pop()?;
+        leaf.block.set_idle(false);
         self.idle -= leaf.charge();
         // Even a write of the same value would take the cache line from the receiver's core.
         if leaf.len != len {

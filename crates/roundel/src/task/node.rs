@@ -202,7 +202,12 @@ impl Node {
         if references.load(Relaxed) != count && references.fetch_sub(count, Release) != count {
             return;
         }
-        fence(Acquire);
+        if cfg!(roundel_tsan) {
+            // ThreadSanitizer ignores fences. `Arc` makes the same substitution.
+            references.load(Acquire);
+        } else {
+            fence(Acquire);
+        }
         // SAFETY: those were the last references, and `kind` was made for this allocation.
         unsafe { (this.header().kind.destroy)(this.0) }
     }

@@ -37,8 +37,9 @@ thread_local! {
 #[inline]
 fn class_of(layout: Layout) -> Option<usize> {
     let fits = layout.size() <= STEP * CLASSES && layout.align() <= ALIGN;
-    // Loom and Miri must see each node's real life.
-    (fits && !cfg!(any(roundel_loom, miri))).then(|| (layout.size() - 1) / STEP)
+    // Loom, Miri and the sanitizers must see each node's real life.
+    let watched = cfg!(any(roundel_loom, miri)) || crate::sanitize::NO_RECYCLING;
+    (fits && !watched).then(|| (layout.size() - 1) / STEP)
 }
 
 #[inline]
@@ -130,7 +131,7 @@ impl Drop for Stacks {
     }
 }
 
-#[cfg(all(test, not(roundel_loom)))]
+#[cfg(all(test, not(any(roundel_loom, roundel_asan, roundel_tsan))))]
 mod tests {
     use super::*;
 

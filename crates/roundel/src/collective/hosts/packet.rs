@@ -161,7 +161,7 @@ impl Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        if self.memory.len() <= HEAD_BYTES + POOLED_ABOVE {
+        if self.memory.len() <= HEAD_BYTES + POOLED_ABOVE || crate::sanitize::NO_RECYCLING {
             return;
         }
         let mut pool = POOL.lock();

@@ -12,7 +12,7 @@ pub(super) struct Limit(std::ops::Range<usize>);
 #[inline]
 fn position() -> usize {
     let marker = 0u8;
-    (&raw const marker).addr()
+    crate::sanitize::stack_address(&raw const marker)
 }
 
 impl Limit {

@@ -89,6 +89,19 @@ pub(crate) fn finish(children: impl IntoIterator<Item = Child>) {
     children.into_iter().for_each(Child::finish);
 }
 
+/// An emulated program can start itself only through the emulator.
+fn this_program() -> Command {
+    let program = env::current_exe().unwrap();
+    match env::var_os("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER") {
+        Some(emulator) if cfg!(target_arch = "aarch64") => {
+            let mut command = Command::new(emulator);
+            command.arg(program);
+            command
+        }
+        _ => Command::new(program),
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Stage {
     scene: usize,
@@ -103,7 +116,7 @@ impl Stage {
 
     pub(crate) fn command(&self, rank: usize, size: usize) -> Command {
         let test = thread::current().name().unwrap().to_owned();
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut command = this_program();
         command.args(["--exact", &test, "--nocapture", "--include-ignored"]);
         command.env(PART, format!("{} {} {rank} {size}", self.scene, self.job));
         command
