@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use crate::collective::span::Span;
+use crate::wait::fork::PerProcess;
 use crate::wait::sync::Mutex;
 
 pub(in crate::collective) const MAX_PAYLOAD: usize = 1 << 20;
@@ -81,7 +82,7 @@ struct Pool {
     bytes: usize,
 }
 
-static POOL: std::sync::LazyLock<Mutex<Pool>> = std::sync::LazyLock::new(Mutex::default);
+static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
 
 /// Memory for one packet, from [`Port::room`](super::Port::room). Its bytes are arbitrary at first,
 /// and do not move when it does.
@@ -99,7 +100,7 @@ impl Room {
             return Self { memory, len };
         }
         let size = HEAD_BYTES + payload.next_power_of_two();
-        let mut pool = POOL.lock();
+        let mut pool = POOL.get().lock();
         let used = pool.free.iter().rposition(|memory| memory.len() == size);
         let used = used.map(|index| pool.free.remove(index));
         pool.bytes -= used.as_ref().map_or(0, Vec::len);
@@ -164,7 +165,7 @@ impl Drop for Room {
         if self.memory.len() <= HEAD_BYTES + POOLED_ABOVE || crate::sanitize::NO_RECYCLING {
             return;
         }
-        let mut pool = POOL.lock();
+        let mut pool = POOL.get().lock();
         pool.bytes += self.memory.len();
         pool.free.push(std::mem::take(&mut self.memory));
         while pool.bytes > MAX_POOLED_BYTES {
