@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use libloading::Library;
-use roundel::ErrorKind::{Abandoned, InvalidState, Timeout, Unsupported};
+use roundel::ErrorKind::{Abandoned, Closed, InvalidState, Timeout, Unsupported};
 use roundel::collective::{Op, Route};
 use roundel::{Communicator, Reduce, Runtime, WaitPolicy};
 use rustix::process::{Pid, Signal, kill_process};
@@ -425,7 +425,7 @@ fn a_program_can_start_and_finalise_mpi_itself() {
         comm.all_reduce(&mut data, Reduce::Sum).unwrap();
         assert_eq!((data, comm.host_count()), ([3], 2));
         finalise_mpi(library);
-        assert_eq!(comm.barrier().unwrap_err().kind(), Abandoned);
+        assert_eq!(comm.barrier().unwrap_err().kind(), Closed);
     });
     job("01", &[], || {
         let library = initialise_mpi(THREAD_SINGLE);
