@@ -291,7 +291,8 @@ fn no_join_follows_one_that_timed_out() {
     scene(play, |stage| {
         if is_possible() {
             let job = start(stage, across("01"), &[]);
-            (0..2).for_each(|_| job.expect("checked"));
+            // The launcher may pass on one host's last line before the other's first.
+            (0..2).for_each(|_| while job.hear() != "checked" {});
             job.wait_for_end();
         }
     });
