@@ -3,6 +3,7 @@
 use std::env;
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_int};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -104,10 +105,10 @@ fn launcher_folder() -> Option<PathBuf> {
 }
 
 /// The library is never unloaded.
-fn open(path: &Path, flags: c_int) -> Result<&'static Library> {
+fn open(path: &Path, flags: c_int) -> Result<ManuallyDrop<Library>> {
     // SAFETY: an MPI library's initialisers are made to run in any program.
     match unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | flags) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Ok(library) => Ok(ManuallyDrop::new(library)),
         Err(cause) => {
             let reason = cause
                 .source()
@@ -120,8 +121,9 @@ fn open(path: &Path, flags: c_int) -> Result<&'static Library> {
 /// # Safety
 /// A library called `name` must have the ABI of `H`.
 unsafe fn loaded<H: Handle>(name: &str) -> Option<Calls<H>> {
+    let library = open(Path::new(name), libc::RTLD_NOLOAD).ok()?;
     // SAFETY: the caller's promise is the same.
-    unsafe { Calls::find(open(Path::new(name), libc::RTLD_NOLOAD).ok()?) }.ok()
+    unsafe { Calls::find(&library) }.ok()
 }
 
 fn load(path: &Path) -> Result<Found> {
@@ -137,5 +139,5 @@ fn load(path: &Path) -> Result<Found> {
         return Err(Error::other("it does not have version 1 of that ABI"));
     }
     // SAFETY: it has said that it has the standard ABI.
-    unsafe { Calls::find(library) }.map(Found::Standard)
+    unsafe { Calls::find(&library) }.map(Found::Standard)
 }
