@@ -51,14 +51,6 @@ impl<'a> Claim<'a> {
 
     #[inline]
     pub(super) fn run(self) {
-        match trace::may_be_on() {
-            true => self.run_traced(),
-            false => self.run_untraced(),
-        }
-    }
-
-    #[inline(always)]
-    fn run_untraced(self) {
         // SAFETY: `kind` was made for this allocation.
         unsafe { (self.0.header().kind.run)(self) }
     }
@@ -67,7 +59,7 @@ impl<'a> Claim<'a> {
     #[inline(never)]
     fn run_traced(self) {
         let _span = trace::span(|| Event::new("task", "task"));
-        self.run_untraced();
+        self.0.body().run(self);
     }
 
     pub(super) fn reject(self, why: Error) {
@@ -87,6 +79,9 @@ struct Kind {
 /// # Safety
 /// The claimed node is an `Allocation<B>`.
 unsafe fn run<B: Body>(claim: Claim<'_>) {
+    if trace::may_be_on() {
+        return claim.run_traced();
+    }
     let whole = claim.0.0.cast::<Allocation<B>>().as_ptr();
     // SAFETY: the caller's promise, and the claim borrows a reference that keeps it alive.
     unsafe { &(*whole).body }.run(claim);
