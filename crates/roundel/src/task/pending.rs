@@ -20,6 +20,7 @@ pub struct Pending<M>(Reader<M>);
 pub(crate) struct Loan<M>(Writer<M>);
 
 impl<M: Send + 'static> Pending<M> {
+    #[inline]
     pub(crate) fn new(memory: M) -> (Loan<M>, Self) {
         let (writer, reader) = slot::pair(Some(memory));
         (Loan(writer), Self(reader))
