@@ -2,6 +2,8 @@
 
 mod case;
 mod floor;
+#[cfg(all(test, unix))]
+mod fuzz;
 mod infeed;
 mod measure;
 mod memory;

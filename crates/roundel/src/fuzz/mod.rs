@@ -19,12 +19,13 @@ use crate::{collective, status, trace};
 /// Returns whether the library accepted the input, and panics if it did wrong.
 type Target = fn(&mut Input) -> bool;
 
-const TARGETS: [(&str, Target); 12] = [
+const TARGETS: [(&str, Target); 13] = [
     ("handshake", collective::fuzz::handshake),
     ("notes", collective::fuzz::notes),
     ("control", collective::fuzz::control),
     ("offsets", collective::fuzz::offsets),
     ("boards", status::fuzz::boards),
+    ("processes", status::fuzz::processes),
     ("roster", collective::fuzz::roster),
     ("hosts", collective::fuzz::hosts),
     ("shapes", shapes::shapes),

@@ -46,6 +46,7 @@ short_forms! {
     control: 500,
     offsets: 300,
     boards: 500,
+    processes: 1000,
     roster: 500,
     hosts: 150,
     shapes: 3000,

@@ -1,8 +1,9 @@
-//! The boards that `roundel status` reads from other processes.
+//! What `roundel status` reads of other processes: their boards, and their files in `/proc`.
 
 use std::time::Duration;
 
 use super::analysis::{Analysis, Sighting};
+use super::table::Table;
 use super::{Job, Status};
 use crate::fuzz::Input;
 use crate::wait::record::layout::{self, SLOT_BYTES};
@@ -99,4 +100,41 @@ pub(crate) fn boards(input: &mut Input) -> bool {
     let text = status.to_string();
     assert!(text.chars().all(|it| it == '\n' || !it.is_control()));
     status.processes.iter().all(|it| it.problems.is_empty())
+}
+
+pub(crate) fn processes(input: &mut Input) -> bool {
+    let mut name =
+        Vec::from(input.pick(&["python", "", "\rPPid:\t1", "x\nState:\tT", "Uid:\t0\t0"]));
+    input.damage(&mut name);
+    // The kernel escapes these two, and nothing else.
+    let escape = |byte| match byte {
+        b'\n' => b"\\n".to_vec(),
+        b'\\' => b"\\\\".to_vec(),
+        _ => vec![byte],
+    };
+    let name: Vec<u8> = name.into_iter().flat_map(escape).collect();
+    let (state, stopped) = input.pick(&[
+        ("S (sleeping)", false),
+        ("Z (zombie)", false),
+        ("T (stopped)", true),
+        ("t (tracing stop)", true),
+    ]);
+    // Some keys end in others.
+    let keys = ["Tgid", "PPid", "TracerPid", "Pid", "Uid", "NStgid", "NSpid"];
+    let fields = keys.map(|key| (key, input.list(4, |input| input.word() as u32)));
+    let mut file = [b"Name:\t", &name[..], b"\nState:\t", state.as_bytes()].concat();
+    for (key, numbers) in &fields {
+        let values: String = numbers.iter().map(|it| format!("\t{it}")).collect();
+        file.extend(format!("\n{key}:{values}").bytes());
+    }
+    let damaged = input.damage(&mut file);
+    let table = Table::new(&file);
+    let process = table.process(1);
+    let found = keys.map(|key| (key, table.numbers(key).collect::<Vec<_>>()));
+    let intact = found == fields
+        && process.stopped == stopped
+        && process.name == String::from_utf8_lossy(&name);
+    assert!(intact || damaged);
+    assert!(!process.name.contains('\n'));
+    intact
 }

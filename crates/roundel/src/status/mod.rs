@@ -27,6 +27,8 @@ mod cycles;
 pub(crate) mod fuzz;
 #[cfg_attr(not(all(target_os = "linux", not(miri))), path = "no_proc.rs")]
 mod proc;
+#[cfg(target_os = "linux")]
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;

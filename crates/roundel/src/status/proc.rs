@@ -11,33 +11,14 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use super::Process;
 use super::analysis::Sighting;
+use super::table::Table;
 use crate::wait::record::FILE_NAME;
 use crate::wait::record::layout::{self, Contents, Header, SLOT_BYTES};
 use crate::{Error, Result};
 
 /// How often a board is read before a torn record is taken to stay so.
 const ATTEMPTS: usize = 3;
-
-/// A file of `key: value` lines.
-struct Table(String);
-
-impl Table {
-    fn read(pid: u32, file: &str) -> io::Result<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/{file}"))?;
-        Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
-    }
-
-    fn text(&self, key: &str) -> &str {
-        let mut lines = self.0.split('\n');
-        (lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(":\t"))).unwrap_or("")
-    }
-
-    fn numbers(&self, key: &str) -> impl Iterator<Item = u32> {
-        (self.text(key).split_whitespace()).map_while(|word| word.parse().ok())
-    }
-}
 
 fn all_processes() -> Result<impl Iterator<Item = (u32, Table)>> {
     let entries =
@@ -100,12 +81,7 @@ fn look(pid: u32, peers: Option<&mut BTreeSet<u32>>) -> io::Result<Option<Sighti
     let status = Table::read(pid, "status")?;
     let inner_id = status.numbers("NSpid").last().unwrap_or(pid);
     let mut sighting = Sighting {
-        process: Process {
-            pid,
-            name: status.text("Name").to_owned(),
-            stopped: status.text("State").starts_with(['T', 't']),
-            ..Process::default()
-        },
+        process: status.process(pid),
         records: Vec::new(),
     };
     let (mut files, mut pidfds, mut uses_roundel) = (HashSet::new(), Vec::new(), false);
