@@ -27,6 +27,10 @@ pub mod __private;
 pub mod buffer;
 #[cfg(not(roundel_loom))]
 pub mod collective;
+#[cfg(all(test, roundel_loom))]
+mod collective {
+    mod protocol;
+}
 pub mod device;
 mod error;
 pub mod feed;

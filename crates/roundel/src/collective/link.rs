@@ -1,23 +1,19 @@
 //! One rank's end of the protocol: rounds, wake-ups, failure, and the loan of memory.
 //!
-//! **Rounds.** In a round every rank posts to its slot and waits until all have. Each rank has two
-//! slots and uses them in turn. It writes the one for round r + 1 only after it has seen everyone
-//! post r, by when they have all finished reading r - 1, so no round needs a closing barrier. And
-//! once any rank has left a call, the others wait for nothing more: as they look for progress
-//! before they look for failure, what happens later cannot fail them.
+//! [`protocol`](super::protocol) has the races, and why each is safe.
+//!
+//! **Rounds.** Once any rank has left a call, the others wait for nothing more: as they look for
+//! progress before they look for failure, what happens later cannot fail them.
 //!
 //! **Loans.** A rank that has exposed its memory normally waits for a round that says all are done.
-//! The race is between a rank that gives up and one that starts to use its memory. The borrower
-//! counts itself as `touching`, and then reads the failure word. The lender sees the failure word
-//! set, and then waits for every count to be zero. All four accesses are sequentially consistent,
-//! so either the borrower backs off or the lender waits. A borrower never blocks, so that wait is
-//! short. A process can die or be stopped, though, so its transport says how long to wait for it.
+//! One that gives up waits for its borrowers. A borrower never blocks, so that wait is short. A
+//! process can die or be stopped, though, so its transport says how long to wait for it.
 //!
 //! **Hosts.** If the group spans hosts, all that is among the ranks of one, which are numbered from 0
 //! in the control block. The numbers that callers and errors use are those of the [`Seat`].
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Once, OnceLock};
 
 use super::engine::Drive;
@@ -25,6 +21,7 @@ use super::fork::Home;
 use super::header::{Content, Header};
 use super::hosts::Hosts;
 use super::presence::Presence;
+use super::protocol::completes_round;
 use super::span::Span;
 use super::transport::{Control, Ending, RankWords, Slot, Transport};
 use super::unload::Unload;
@@ -189,17 +186,13 @@ impl Link {
     }
 
     /// Enters the next round. Returns whether that completed it: if so the caller must wake the
-    /// others. Of ranks that post at the same time, at least one sees the round complete.
+    /// others.
     #[inline(always)]
     pub(super) fn post(&self, header: Header, content: Content, note_len: usize) -> bool {
         let round = self.round().wrapping_add(1);
         self.next_slot().post(round, header, content, note_len);
         self.round.store(round, Relaxed);
-        // Looking before the fence fetches the others' lines while our own store is on its way.
-        self.first_missing(0).is_none() || {
-            fence(SeqCst);
-            self.first_missing(0).is_none()
-        }
+        completes_round(|| self.first_missing(0).is_none())
     }
 
     /// The lowest rank, from `from` up, that has not posted this round.
@@ -225,8 +218,7 @@ impl Link {
         if words.background[topic as usize].load(Relaxed) != 0 {
             if heavy {
                 self.ring(rank);
-            } else if words.standing_in.load(Relaxed) == 0 || words.standing_in.swap(0, SeqCst) == 0
-            {
+            } else if !words.stand_in.call() {
                 drive.help(rank, topic);
             }
         }
@@ -254,8 +246,7 @@ impl Link {
     /// The first cause, if the group has ended.
     #[inline]
     pub(super) fn failure(&self) -> Option<Error> {
-        let word = self.control.group().failure.load(SeqCst);
-        (word != 0).then(|| self.failure_by(word as usize - 1))
+        (self.control.group().failure.rank()).map(|rank| self.failure_by(rank))
     }
 
     #[cold]
@@ -281,8 +272,7 @@ impl Link {
     /// Ends the group in the control block. Returns whether it had not ended.
     pub(super) fn fail_this_host(&self, cause: &Error, drive: &mut Drive) -> bool {
         (self.failed).call_once(|| self.transport.record(Ending::Failure, cause));
-        let (word, mine) = (&self.control.group().failure, self.rank as u32 + 1);
-        let is_first = word.compare_exchange(0, mine, SeqCst, SeqCst).is_ok();
+        let is_first = self.control.group().failure.set(self.rank);
         if is_first {
             self.wake_all(drive);
         }
@@ -357,13 +347,9 @@ impl Link {
     /// group has ended. An error from `work` ends the group.
     #[inline]
     pub(super) fn touch(&self, drive: &mut Drive, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let touching = &self.words().own.touching;
-        touching.fetch_add(1, SeqCst);
-        let outcome = self.failure().map_or_else(work, Err);
-        touching.fetch_sub(1, SeqCst);
-        // A lender that has given up may be waiting for this thread. Or it has stopped waiting,
-        // and may have changed what was just read.
-        self.failure().map_or(outcome, Err).map_err(|error| {
+        let touched = (self.words().own.borrower).touch(&self.control.group().failure, work);
+        let outcome = touched.unwrap_or_else(|rank| Err(self.failure_by(rank)));
+        outcome.map_err(|error| {
             self.wake_all(drive);
             self.fail(error, drive)
         })
@@ -386,7 +372,7 @@ impl Link {
 
     /// Whether, the group having ended, no rank can use this one's memory any more.
     pub(super) fn loans_are_back(&self) -> bool {
-        let idle = |rank| self.control.rank(rank).own.touching.load(SeqCst) == 0;
+        let idle = |rank| self.control.rank(rank).own.borrower.is_idle();
         (self.peers()).all(|rank| idle(rank) || !self.transport.waits_for_borrower(rank))
     }
 }

@@ -35,7 +35,7 @@
 
 // From the top: `communicator`, `join`, `owned`, `buffers`, `shared` and `family` are the public
 // calls. `engine` decides which thread advances the state machines in `call` and `mail`. Those speak
-// the protocol of `link`, through the memory that a `transport` supplies, and with other `hosts`.
+// the `protocol` over a `link`, through the memory that a `transport` supplies, and with other `hosts`.
 mod blame;
 mod blocks;
 mod buffers;
@@ -58,6 +58,7 @@ mod note;
 mod op;
 mod owned;
 mod presence;
+mod protocol;
 mod shared;
 mod span;
 mod subdivide;

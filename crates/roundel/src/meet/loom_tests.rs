@@ -3,33 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use loom::cell::UnsafeCell;
 use loom::thread::spawn;
 
 use super::{Cancellation, HandOff, OnceFlag, Rendezvous};
+use crate::wait::sync::Checked;
 use crate::{Error, ErrorKind};
-
-/// A value whose every access loom checks against the others.
-struct Checked(UnsafeCell<u32>);
-
-// SAFETY: loom fails the model on any access that races.
-unsafe impl Sync for Checked {}
-
-impl Checked {
-    fn new(value: u32) -> Self {
-        Self(UnsafeCell::new(value))
-    }
-
-    fn get(&self) -> u32 {
-        // SAFETY: as above.
-        self.0.with(|value| unsafe { *value })
-    }
-
-    fn set(&self, new: u32) {
-        // SAFETY: as above.
-        self.0.with_mut(|value| unsafe { *value = new });
-    }
-}
 
 /// Meets with a deadline that has passed, then reuses the value that it lent.
 fn meet_impatiently(table: &Rendezvous<u8>, rank: usize) -> Result<u32, ErrorKind> {

@@ -59,6 +59,32 @@ impl<T> UnsafeCell<T> {
     }
 }
 
+/// A value whose every access loom checks against the others.
+#[cfg(all(test, roundel_loom))]
+#[derive(Default)]
+pub(crate) struct Checked(UnsafeCell<u32>);
+
+// SAFETY: loom fails the model on any access that races.
+#[cfg(all(test, roundel_loom))]
+unsafe impl Sync for Checked {}
+
+#[cfg(all(test, roundel_loom))]
+impl Checked {
+    pub(crate) fn new(value: u32) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    pub(crate) fn get(&self) -> u32 {
+        // SAFETY: as above.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    pub(crate) fn set(&self, new: u32) {
+        // SAFETY: as above.
+        self.0.with_mut(|value| unsafe { *value = new });
+    }
+}
+
 /// Declares a thread-local with a constant initial value, one for each of loom's threads too.
 macro_rules! per_thread {
     ($(#[$doc:meta])* static $name:ident: $type:ty = $initial:expr;) => {

@@ -1,6 +1,6 @@
 //! The calls that borrow their memory, and so hold their caller until they end.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -161,7 +161,7 @@ impl Engine {
             let round = link.round();
             let mut look = || {
                 let (result, streamed) = poll();
-                if result.is_none() && words.inbox_wanted.load(Relaxed) != 0 {
+                if result.is_none() && words.inbox_wanted.is_set() {
                     self.advance(Topic::Mail, Effort::Light);
                 }
                 // After any progress the wait begins again, by spinning.

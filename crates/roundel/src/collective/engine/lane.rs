@@ -1,22 +1,13 @@
 //! A stream of work that any thread may advance, one at a time, and that none waits to advance.
 //!
-//! The right to advance it is a baton. A thread that finds the baton taken leaves a mark and goes
-//! on its way, and the holder sees the mark as it lets go and comes round again. So no wake-up is
-//! lost, and issuing a call never waits behind a long copy.
-
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+//! The right to advance it is a [`Baton`], so issuing a call never waits behind a long copy.
 
 use super::drive::Drive;
 use super::job::Job;
 use crate::Error;
 use crate::collective::link::Link;
+use crate::collective::protocol::Baton;
 use crate::wait::sync::Mutex;
-
-const HELD: usize = 1;
-const MARKED: usize = 2;
-/// The rest of the word counts unfinished jobs.
-const JOB: usize = 4;
 
 pub(in crate::collective) trait Work: Default {
     type Request;
@@ -31,7 +22,7 @@ pub(in crate::collective) trait Work: Default {
 type Issued<W> = Vec<(<W as Work>::Request, Job)>;
 
 pub(super) struct Lane<W: Work> {
-    state: AtomicUsize,
+    baton: Baton,
     issued: Mutex<Issued<W>>,
     /// The work, and an empty list to swap with `issued`. Only the baton's holder locks it.
     work: Mutex<(W, Issued<W>)>,
@@ -40,7 +31,7 @@ pub(super) struct Lane<W: Work> {
 impl<W: Work> Lane<W> {
     pub(super) fn new() -> Self {
         Self {
-            state: AtomicUsize::new(0),
+            baton: Baton::default(),
             issued: Mutex::default(),
             work: Mutex::default(),
         }
@@ -48,14 +39,14 @@ impl<W: Work> Lane<W> {
 
     /// Gives a job its place in the order. The caller must then call [`Self::step`].
     pub(super) fn push(&self, request: W::Request, job: Job) {
-        self.state.fetch_add(JOB, Relaxed);
+        self.baton.add_job();
         self.issued.lock().push((request, job));
     }
 
     /// Takes the baton if there is no job, for a caller that will do its own work.
     #[inline]
     pub(super) fn take_idle(&self) -> bool {
-        (self.state.compare_exchange(0, HELD, Acquire, Relaxed)).is_ok()
+        self.baton.take_idle()
     }
 
     /// Lends the work to the holder of the baton.
@@ -66,17 +57,12 @@ impl<W: Work> Lane<W> {
     /// Lets go of the baton. Returns whether the caller must call [`Self::step`].
     #[inline]
     pub(super) fn release(&self, finished_jobs: usize) -> bool {
-        self.state.fetch_sub(HELD + finished_jobs * JOB, AcqRel) & MARKED != 0
+        self.baton.release(finished_jobs)
     }
 
     /// Advances the work, or has the baton's holder do so.
     pub(super) fn step(&self, link: &Link, drive: &mut Drive) {
-        let take_or_mark = |state| match state & HELD {
-            0 => Some((state | HELD) & !MARKED),
-            _ => Some(state | MARKED),
-        };
-        let (Ok(state) | Err(state)) = self.state.fetch_update(AcqRel, Relaxed, take_or_mark);
-        if state & HELD != 0 {
+        if !self.baton.take_or_mark() {
             if let Some(cause) = link.failure() {
                 self.refuse_issued(&cause, drive);
             }
@@ -104,7 +90,7 @@ impl<W: Work> Lane<W> {
     #[cold]
     fn refuse_issued(&self, cause: &Error, drive: &mut Drive) {
         let issued = std::mem::take(&mut *self.issued.lock());
-        self.state.fetch_sub(issued.len() * JOB, Relaxed);
+        self.baton.withdraw(issued.len());
         for (_, job) in issued {
             drive.finish(job, Err(cause.clone()));
         }

@@ -5,7 +5,7 @@
 //! left alone, so a steady stream of small calls never wakes it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use super::{Drive, Effort, Engine};
@@ -65,11 +65,9 @@ impl Engine {
             if !goes_on() {
                 return;
             }
-            words.standing_in.swap(1, AcqRel);
-            while words.standing_in.load(Relaxed) != 0 && goes_on() {
-                back_off(&mut spins);
-            }
-            words.standing_in.swap(0, AcqRel);
+            words
+                .stand_in
+                .wait(|| goes_on().then(|| back_off(&mut spins)).is_some());
         }
     }
 

@@ -23,7 +23,8 @@ fn an_offer_that_overlaps_the_memory_of_its_receive_is_refused() {
     let ranks = Communicator::builder().staging_limit(0).threads(2).unwrap();
     let _sending = ranks[1].start_send(0, vec![1u8; 1 << 16]);
     let mut room = vec![0u8; 1 << 17];
-    let [.., address, _turn, _head, _tail] = ranks[0].engine.link.control.inbox(0).words(0);
+    let inbox = ranks[0].engine.link.control.inbox(0);
+    let [.., address, _turn, _head, _tail] = inbox.all_words(0);
     address.store(room.as_ptr().addr() as u64 + 8, SeqCst);
     let error = ranks[0].receive(1, &mut room).unwrap_err();
     assert!(error.to_string().contains("damaged"), "{error}");

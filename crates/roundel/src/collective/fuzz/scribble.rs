@@ -18,10 +18,10 @@ pub(super) fn scribble(input: &mut Input, link: &Link, topic: Topic) {
         .round()
         .max(control.slot(rank, 1).round());
     let slot = control.slot(rank, latest ^ u64::from(input.one_in(8)));
-    let own = &words.own;
+    let (own, inbox) = (&words.own, control.inbox(rank));
     let word: &AtomicU64 = match input.below(16) {
         ..14 if topic == Topic::Mail => {
-            let words = control.inbox(rank).words(input.pick(&[0, 0, 0, 1]));
+            let words = inbox.all_words(input.pick(&[0, 0, 0, 1]));
             input.pick(&words)
         }
         ..5 => input.pick(&slot.header_words()),
@@ -36,13 +36,13 @@ pub(super) fn scribble(input: &mut Input, link: &Link, topic: Topic) {
         _ => {
             // A false loan costs half a second of waiting, so it is rare.
             let word: &AtomicU32 = match input.one_in(32) {
-                true => &own.touching,
+                true => own.borrower.word(),
                 false => input.pick(&[
-                    &group.failure,
+                    group.failure.word(),
                     &group.departures,
                     &words.gone,
-                    &words.standing_in,
-                    &words.inbox_wanted,
+                    words.stand_in.word(),
+                    words.inbox_wanted.word(),
                     &words.crowded,
                     &own.transferring,
                 ]),

@@ -26,6 +26,7 @@ use send::Sending;
 use super::engine::{Drive, Job, Work};
 use super::link::{Gone, Link, corrupt};
 use super::note;
+use super::protocol::Ring;
 use super::span::Span;
 use super::transport::Label;
 use crate::{Error, ErrorKind, Result, trace};

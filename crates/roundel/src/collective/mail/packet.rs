@@ -1,7 +1,6 @@
 //! What ranks put in each other's inboxes.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::route::{Received, Route};
 use crate::collective::engine::Drive;
@@ -174,14 +173,9 @@ impl Packet {
         let wanted = &link.control.rank(peer).inbox_wanted;
         // SAFETY: the caller's promise is the same.
         let push = || unsafe { link.control.inbox(peer).push(label, payload) };
-        // The owner frees cells, fences, and reads the flag. So it sees the flag, or this sees room.
-        let sent = push() || {
-            wanted.store(1, Relaxed);
-            fence(SeqCst);
-            push()
-        };
+        let sent = wanted.push_or_ask(push);
         link.wake(peer, Topic::Mail, false, drive);
-        if wanted.load(Relaxed) != 0 || peer == link.rank {
+        if wanted.is_set() || peer == link.rank {
             drive.help(peer, Topic::Mail);
         }
         sent
@@ -203,9 +197,7 @@ impl Packet {
 
 /// After cells of this rank's inbox have been freed, wakes any sender that had found it full.
 pub(super) fn announce_room(link: &Link, drive: &mut Drive) {
-    fence(SeqCst);
-    let wanted = &link.words().inbox_wanted;
-    if wanted.load(Relaxed) != 0 && wanted.swap(0, Relaxed) != 0 {
+    if link.words().inbox_wanted.answer() {
         (link.peers()).for_each(|peer| link.wake(peer, Topic::Mail, false, drive));
     }
 }

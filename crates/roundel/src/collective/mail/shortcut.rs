@@ -7,6 +7,7 @@ use super::route::{Direction, Received, Route, Transfer};
 use super::{Mailbox, mark_transferring};
 use crate::collective::engine::Drive;
 use crate::collective::link::{Gone, Link};
+use crate::collective::protocol::Ring;
 use crate::collective::span::{Operands, Span};
 use crate::tensor::DType;
 use crate::wait::Wait;

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::inbox::Inbox;
 use super::slot::Slot;
 use crate::collective::note;
+use crate::collective::protocol::{Borrower, Failure, RoomWanted, StandIn};
 use crate::collective::span::Span;
 use crate::wait::Signal;
 
@@ -19,8 +20,7 @@ const LARGEST_PACKET: usize = 32 << 10;
 /// Words that every rank polls, and that change only when something ends.
 #[repr(C, align(128))]
 pub(in crate::collective) struct GroupWords {
-    /// Zero, or one more than the rank whose cause ended the group.
-    pub(in crate::collective) failure: AtomicU32,
+    pub(in crate::collective) failure: Failure,
     /// Not zero once any rank's `gone` is.
     pub(in crate::collective) departures: AtomicU32,
 }
@@ -35,12 +35,10 @@ pub(in crate::collective) struct RankWords {
     pub(in crate::collective) rung: AtomicU32,
     /// Its unfinished calls that no caller is driving, for each topic.
     pub(in crate::collective) background: [AtomicU32; 2],
-    /// Set while a caller spins, ready to do their light steps. Whoever has one for it clears this.
-    pub(in crate::collective) standing_in: AtomicU32,
+    pub(in crate::collective) stand_in: StandIn,
     /// A bit for each kind of call that it will never make again.
     pub(in crate::collective) gone: AtomicU32,
-    /// Set by a sender that found its inbox full.
-    pub(in crate::collective) inbox_wanted: AtomicU32,
+    pub(in crate::collective) inbox_wanted: RoomWanted,
     /// Set while it holds too many unmatched messages to take more.
     pub(in crate::collective) crowded: AtomicU32,
     pub(in crate::collective) own: OwnWords,
@@ -57,8 +55,7 @@ impl RankWords {
 /// Words that one rank changes all the time, and others read only when something is wrong.
 #[repr(C, align(128))]
 pub(in crate::collective) struct OwnWords {
-    /// How many of its threads are using other ranks' memory.
-    pub(in crate::collective) touching: AtomicU32,
+    pub(in crate::collective) borrower: Borrower,
     /// Set while it has a send or a receive under way, which an exit would leave half done.
     pub(in crate::collective) transferring: AtomicU32,
     /// The blocking send or receive that it is in, for messages.

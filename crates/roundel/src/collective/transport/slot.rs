@@ -1,16 +1,17 @@
 //! Where a rank posts its part of a round for the others to read.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::collective::header::{Content, Header};
+use crate::collective::protocol::Arrival;
 use crate::collective::span::Span;
 
 /// The start of a slot. The header shares a cache line with the word that signals arrival, and so
 /// does a payload that is short enough: such a round costs one transfer between cores.
 #[repr(C)]
 struct Words {
-    round: AtomicU64,
+    arrival: Arrival,
     call: AtomicU64,
     count: AtomicU64,
     /// A [`Content`] in the lowest byte, and above it the length of a note.
@@ -68,12 +69,12 @@ impl Slot<'_> {
         self.words.count.store(header.count, Relaxed);
         let content = content as u64 | (note_len as u64) << 8;
         self.words.content.store(content, Relaxed);
-        self.words.round.store(round, Release);
+        self.words.arrival.post(round);
     }
 
     #[inline]
     pub(in crate::collective) fn round(self) -> u64 {
-        self.words.round.load(Acquire)
+        self.words.arrival.round()
     }
 
     #[inline]
@@ -92,7 +93,12 @@ impl Slot<'_> {
     #[cfg(all(any(test, fuzzing), target_os = "linux"))]
     pub(in crate::collective) fn header_words(&self) -> [&AtomicU64; 4] {
         let words = self.words;
-        [&words.round, &words.call, &words.count, &words.content]
+        [
+            words.arrival.word(),
+            &words.call,
+            &words.count,
+            &words.content,
+        ]
     }
 
     /// The payload of a refusal.

@@ -17,6 +17,7 @@ use super::watch::Group;
 use crate::ErrorKind;
 use crate::collective::hosts::Hosts;
 use crate::collective::presence::Origin;
+use crate::collective::protocol::Ring;
 use crate::collective::transport::Ending;
 use crate::collective::{Communicator, CommunicatorBuilder};
 use crate::fuzz::Input;

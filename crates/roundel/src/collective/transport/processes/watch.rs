@@ -237,7 +237,7 @@ impl State {
     /// wakes. No call may then succeed with that memory, so every group of the job ends.
     fn give_up_on_borrowers(&self, link: &Link, members: &[usize]) {
         let borrows = |&rank: &usize| {
-            link.control.rank(rank).own.touching.load(SeqCst) != 0
+            !link.control.rank(rank).own.borrower.is_idle()
                 && !self.commons.has_ended(members[rank])
         };
         let (Some(rank), Some(cause)) = (link.peers().find(borrows), link.failure()) else {
