@@ -152,6 +152,22 @@ fn a_sender_that_finds_the_ring_full_is_woken() {
     });
 }
 
+/// A sender in the background tries once, and does not look again as a parking one does.
+#[test]
+fn the_owner_sees_the_request_or_the_sender_sees_room() {
+    loom::model(|| {
+        let mail = Arc::<Mail>::default();
+        mail.send(1);
+        mail.send(2);
+        let sender = beside(&mail, |mail| {
+            mail.wanted.push_or_ask(|| mail.push_with(drop))
+        });
+        mail.pop();
+        let answered = mail.wanted.answer();
+        assert!(sender.join().unwrap() || answered);
+    });
+}
+
 #[test]
 fn two_senders_race_for_the_last_cell() {
     bounded(2, || {
