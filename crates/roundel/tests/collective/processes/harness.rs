@@ -149,9 +149,13 @@ impl Child {
         let mut process = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
         let (output, (heard, lines)) = (BufReader::new(process.stdout.take().unwrap()), channel());
         thread::spawn(move || {
-            let cue = |line: String| Some(line.split_once(CUE)?.1.to_owned());
-            let mut cues = output.lines().map_while(Result::ok).filter_map(cue);
-            cues.try_for_each(|line| heard.send(line))
+            for line in output.lines().map_while(Result::ok) {
+                match line.split_once(CUE) {
+                    Some((_, cue)) => drop(heard.send(cue.to_owned())),
+                    // The test's runner shows this if the test fails. A launcher reports a crash here.
+                    None => println!("child: {line}"),
+                }
+            }
         });
         Self { process, lines }
     }
@@ -208,7 +212,14 @@ impl Child {
     #[track_caller]
     pub(crate) fn finish(mut self) {
         while self.hear() != "done" {}
-        assert!(self.process.wait().unwrap().success());
+        // `wait` would close it, and MPICH's mpiexec can die of SIGPIPE as it passes that on.
+        let _input = self.process.stdin.take();
+        let status = self.process.wait().unwrap();
+        if !status.success() {
+            // Its last words come first.
+            while self.lines.recv_timeout(PATIENCE).is_ok() {}
+            panic!("the child ended with {status}");
+        }
     }
 }
 
