@@ -1,8 +1,9 @@
 //! Copies into a call's output that do more for the caches than `memcpy` can.
 //!
-//! **Recycling.** On AMD's processors, a store to a cache line that another core has only read takes
-//! three times as long as one to a line that it has written, or longer. So the only reader of a
-//! staging area writes to each line that it is done with, and the owner refills it quickly.
+//! **Recycling.** On AMD's processors before Zen 5, a store to a cache line that another core has only
+//! read takes three times as long as one to a line that it has written, or longer. So the only reader
+//! of a staging area writes to each line that it is done with, and the owner refills it quickly. On
+//! Zen 5 that makes a call about a tenth slower.
 //!
 //! **Streaming.** An output that outgrows the caches is best written past them. `memcpy` sees only a
 //! chunk or a block at a time, and takes the whole shared cache to be its own.
@@ -11,7 +12,7 @@
 
 use super::span::Span;
 #[cfg(all(target_arch = "x86_64", not(miri)))]
-use amd::method;
+use amd::{gains_by_recycling, method};
 
 /// The stores to fewer bytes than this all overlap, slow or not.
 const LEAST_BYTES: usize = 512;
@@ -33,10 +34,15 @@ fn method() -> Option<Method> {
     None
 }
 
+#[cfg(not(all(target_arch = "x86_64", not(miri))))]
+fn gains_by_recycling() -> bool {
+    false
+}
+
 /// Whether a staging area of `len` bytes gains by being written by its reader.
 #[inline]
 pub(super) fn recycling_pays(len: usize) -> bool {
-    len >= LEAST_BYTES && method().is_some()
+    len >= LEAST_BYTES && gains_by_recycling()
 }
 
 impl Unload {
@@ -62,12 +68,13 @@ impl Unload {
     /// used by nobody else.
     #[inline]
     pub(super) unsafe fn copy(self, into: Span, source: Span) {
+        let recycles = self.recycles && recycling_pays(source.len);
         if source.len >= LEAST_BYTES
-            && (self.recycles || self.streams && source.start != into.start)
+            && (recycles || self.streams && source.start != into.start)
             && let Some(method) = method()
         {
             // SAFETY: the processor has its instructions, and the caller's promise is the same.
-            return unsafe { method(self, into.cut(0..source.len), source) };
+            return unsafe { method(self.recycling(recycles), into.cut(0..source.len), source) };
         }
         // SAFETY: the caller's promise is the same.
         unsafe { into.copy_from(source) }
@@ -92,6 +99,17 @@ mod amd {
             supported().next().filter(|_| is_amd)
         });
         *METHOD
+    }
+
+    #[inline]
+    pub(super) fn gains_by_recycling() -> bool {
+        const ZEN_5: u32 = 0x1a;
+        static GAINS: LazyLock<bool> = LazyLock::new(|| {
+            let signature = __cpuid(1).eax;
+            let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+            method().is_some() && family < ZEN_5
+        });
+        *GAINS
     }
 
     /// The loops that this processor can run, the best first.

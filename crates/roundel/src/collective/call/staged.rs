@@ -26,8 +26,22 @@ const RELAY_ABOVE_WITH_SHARED_CORES: usize = 64 << 10;
 /// A shorter chunk takes less time to copy than the round that it costs.
 const LEAST_ONE_WAY_CHUNK: usize = 32 << 10;
 
+/// A round takes about as long as a copy of this many bytes, when each rank has a core.
+const ROUND_BYTES: usize = 8 << 10;
+
 /// A lane is emptied and filled again this much at a time, while it is in the nearest cache.
 const REFILL_BYTES: usize = 4 << 10;
+
+/// When data goes one way, only between chunks can writing and reading overlap. So a call takes the
+/// time of one chunk more than its data, and of a round for each. That is least at this length.
+#[inline]
+fn one_way_chunk(longest: usize, link: &Link) -> usize {
+    let best = match link.shares_cores || longest <= LEAST_ONE_WAY_CHUNK {
+        true => longest / 4,
+        false => longest.saturating_mul(ROUND_BYTES).isqrt(),
+    };
+    best.max(LEAST_ONE_WAY_CHUNK)
+}
 
 /// How a call is cut into rounds. All ranks work out the same.
 #[derive(Clone, Copy, Default)]
@@ -60,8 +74,7 @@ impl Staging {
         // A step of a call across hosts is a piece of a pipeline already.
         let is_step = || link.shares_cores && link.hosts.is_some();
         if matches!(plan.kind, Kind::Broadcast | Kind::Scatter | Kind::Gather) && !is_step() {
-            // The data goes one way, so only between chunks can writing and reading overlap.
-            capacity = capacity.min((longest / 4).max(LEAST_ONE_WAY_CHUNK).saturating_mul(lanes));
+            capacity = capacity.min(one_way_chunk(longest, link).saturating_mul(lanes));
         }
         let (lane_bytes, chunks) = if longest.saturating_mul(lanes) <= capacity {
             (longest, 1)

@@ -212,9 +212,10 @@ pub(super) fn piece_bytes(len: usize, peer: usize, link: &Link) -> usize {
     if let Err(hosts) = link.locate(peer) {
         return hosts.piece_bytes();
     }
-    // A short message goes in small pieces, so that the receiver's copying overlaps the sender's.
+    // A short message goes in halves, so that the receiver's copying overlaps the sender's, and its
+    // reply has come by the time that the first is sent.
     let most = link.control.inbox(link.rank).capacity();
-    ((len / 4).next_multiple_of(Slot::LINE)).clamp(Inbox::PAYLOAD_BYTES, most)
+    ((len / 2).next_multiple_of(Slot::LINE)).clamp(Inbox::PAYLOAD_BYTES, most)
 }
 
 /// Whether `peer` holds too much unmatched data to be sent more unasked.
