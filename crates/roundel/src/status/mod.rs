@@ -28,6 +28,7 @@ pub(crate) mod fuzz;
 #[cfg_attr(not(all(target_os = "linux", not(miri))), path = "no_proc.rs")]
 mod proc;
 #[cfg(target_os = "linux")]
+#[cfg_attr(miri, allow(dead_code))]
 mod table;
 #[cfg(test)]
 mod tests;

@@ -23,7 +23,7 @@ const RELAY_ABOVE: usize = 16 << 10;
 /// When ranks share cores, a round costs a context switch for each.
 const RELAY_ABOVE_WITH_SHARED_CORES: usize = 64 << 10;
 
-/// A shorter chunk takes less time to copy than the round that it costs.
+/// Shorter chunks gain nothing on near cores, and lose on far ones.
 const LEAST_ONE_WAY_CHUNK: usize = 32 << 10;
 
 /// A round takes about as long as a copy of this many bytes, when each rank has a core.
@@ -33,7 +33,8 @@ const ROUND_BYTES: usize = 8 << 10;
 const REFILL_BYTES: usize = 4 << 10;
 
 /// When data goes one way, only between chunks can writing and reading overlap. So a call takes the
-/// time of one chunk more than its data, and of a round for each. That is least at this length.
+/// time of one chunk more than its data, and of a round for each. That is least at a square root.
+/// Where ranks share cores a round costs context switches, so there are few.
 #[inline]
 fn one_way_chunk(longest: usize, link: &Link) -> usize {
     let best = match link.shares_cores || longest <= LEAST_ONE_WAY_CHUNK {

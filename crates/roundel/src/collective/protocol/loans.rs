@@ -25,7 +25,7 @@ impl Failure {
         (self.0.compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst)).is_ok()
     }
 
-    #[cfg(all(any(test, fuzzing), target_os = "linux"))]
+    #[cfg(any(roundel_loom, all(any(test, fuzzing), target_os = "linux")))]
     pub(in crate::collective) fn word(&self) -> &AtomicU32 {
         &self.0
     }
@@ -57,7 +57,7 @@ impl Borrower {
         self.0.load(SeqCst) == 0
     }
 
-    #[cfg(all(any(test, fuzzing), target_os = "linux"))]
+    #[cfg(any(roundel_loom, all(any(test, fuzzing), target_os = "linux")))]
     pub(in crate::collective) fn word(&self) -> &AtomicU32 {
         &self.0
     }

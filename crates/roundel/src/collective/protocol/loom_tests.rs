@@ -81,21 +81,37 @@ struct Loan {
     lender: Signal,
 }
 
+/// Has `learn` bring the failure of the group to a lender, who then takes its memory back.
+fn recall(learn: fn(&Arc<Loan>)) {
+    let loan = Arc::<Loan>::default();
+    // Loom orders a sequentially consistent load only after stores that are so too.
+    loan.failure.word().store(0, SeqCst);
+    loan.borrower.word().store(0, SeqCst);
+    let borrower = beside(&loan, |loan| {
+        let read = loan.borrower.touch(&loan.failure, || loan.memory.get());
+        read.inspect_err(|_| loan.lender.notify())
+    });
+    learn(&loan);
+    park_until(&loan.lender, || loan.borrower.is_idle());
+    loan.memory.set(1);
+    assert!(matches!(borrower.join().unwrap(), Ok(0) | Err(2)));
+}
+
 #[test]
 fn a_lender_that_gives_up_races_its_borrower() {
-    loom::model(|| {
-        let loan = Arc::<Loan>::default();
-        // Loom orders a sequentially consistent load only after stores that are so too.
-        loan.failure.word().store(0, SeqCst);
-        loan.borrower.word().store(0, SeqCst);
-        let borrower = beside(&loan, |loan| {
-            let read = loan.borrower.touch(&loan.failure, || loan.memory.get());
-            read.inspect_err(|_| loan.lender.notify())
+    loom::model(|| recall(|loan| assert!(loan.failure.set(2))));
+}
+
+#[test]
+fn a_lender_that_hears_of_a_failure_races_its_borrower() {
+    bounded(3, || {
+        recall(|loan| {
+            beside(loan, |loan| {
+                loan.failure.set(2);
+                loan.lender.notify();
+            });
+            park_until(&loan.lender, || loan.failure.rank().is_some());
         });
-        assert!(loan.failure.set(0));
-        park_until(&loan.lender, || loan.borrower.is_idle());
-        loan.memory.set(1);
-        assert!(matches!(borrower.join().unwrap(), Ok(0) | Err(0)));
     });
 }
 

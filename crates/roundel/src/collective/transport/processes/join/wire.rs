@@ -21,7 +21,7 @@ use crate::collective::{Communicator, JobId, note};
 use crate::{Error, ErrorKind, Result};
 
 /// Raise this with any change to these messages, to shared memory, or to how ranks use it.
-const LAYOUT_VERSION: u32 = 3;
+const LAYOUT_VERSION: u32 = 4;
 
 /// The most descriptors in one message. The kernel allows 253.
 pub(super) const MAX_DESCRIPTORS: usize = 128;
