@@ -88,16 +88,18 @@ fn a_forgotten_cell() {
 #[cfg_attr(roundel_tsan, test)]
 fn two_tasks_that_write_one_byte() {
     static BYTE: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());
-    static STARTED: AtomicUsize = AtomicUsize::new(0);
+    static STEPS: AtomicUsize = AtomicUsize::new(0);
     caught("data race", |pool| {
         BYTE.store(Box::leak(Box::new(0)), Relaxed);
         let write = || {
-            STARTED.fetch_add(1, Relaxed);
-            while STARTED.load(Relaxed) < 2 {
+            // They take turns, with no synchronisation: writes at one instant can both pass unseen.
+            let turn = STEPS.fetch_add(1, Relaxed);
+            while STEPS.load(Relaxed) < 2 + turn {
                 thread::yield_now();
             }
             // SAFETY: none. This is the defect.
             unsafe { BYTE.load(Relaxed).write_volatile(1) };
+            STEPS.fetch_add(1, Relaxed);
             Ok(())
         };
         for task in [write; 2].map(|write| pool.spawner().spawn(write)) {
