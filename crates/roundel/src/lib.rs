@@ -29,7 +29,9 @@ pub mod buffer;
 pub mod collective;
 #[cfg(all(test, roundel_loom))]
 mod collective {
-    mod protocol;
+    mod memory {
+        mod protocol;
+    }
 }
 pub mod device;
 mod error;
@@ -37,6 +39,8 @@ pub mod feed;
 #[cfg(all(any(test, fuzzing), target_os = "linux", not(roundel_loom)))]
 pub mod fuzz;
 pub mod meet;
+#[cfg(not(roundel_loom))]
+mod network;
 #[cfg(not(roundel_loom))]
 pub mod runtime;
 mod sanitize;

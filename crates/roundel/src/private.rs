@@ -3,6 +3,7 @@
 //! Anything here can change in any release, so those crates require this one's exact version.
 //! Each method is documented where it is written.
 
+pub use crate::collective::api::PostedReceive;
 pub use crate::runtime::platform::{CudaDriver, MpiLibrary, Platform};
 pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
@@ -15,7 +16,7 @@ pub mod foreign {
 
 /// The interface of an engine that moves bytes between hosts.
 pub mod network {
-    pub use crate::collective::hosts::{Activity, Network, Packet, Port, Room};
+    pub use crate::network::{Activity, Network, Packet, Port, Room};
 }
 
 /// Traits that reach private methods of public types.
@@ -25,10 +26,10 @@ pub mod prelude {
 
     use super::network::{Network, Port};
     use crate::buffer::{ExternalRef, Usage};
-    use crate::collective::{Communicator, CommunicatorBuilder, Op};
+    use crate::collective::{Communicator, CommunicatorBuilder, Op, Received, Route};
     use crate::task::{Pending, Spawner, Token};
     use crate::tensor::{ArrayShape, Element};
-    use crate::{Error, Result};
+    use crate::{Error, Result, WaitPolicy};
 
     /// Declares a trait whose methods call those of the same names on a type.
     macro_rules! expose {
@@ -56,6 +57,13 @@ pub mod prelude {
             &self, op: &Op, inputs: Vec<I>, outputs: Vec<O>
         ) -> Pending<(Vec<I>, Vec<O>)> = (self, op, inputs, outputs);
         fn refuse(&self, op: &Op, cause: Error) -> Token = (self, op, cause);
+        fn refuse_split(&self, cause: Error) -> Token = (self, cause);
+        fn group_with(
+            &self, members: &[usize], name: &str, policy: WaitPolicy
+        ) -> Result<Communicator> = (self, members, name, policy);
+        fn post_receive[M: AsMut<[u8]> + Send + 'static](
+            &self, from: Route, data: M, on_end: impl FnOnce(M, Result<Received>) + Send + 'static
+        ) -> super::PostedReceive = (self, from, data, on_end);
         fn hasten(&self, token: &Token, limit: Duration) -> () = (self, token, limit);
         fn missing_ranks(&self) -> Vec<usize> = (self);
         fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> = (self, op, input);
@@ -63,6 +71,7 @@ pub mod prelude {
 
     expose! { PrivateCommunicatorBuilder for CommunicatorBuilder:
         fn staging_limit(self, bytes: usize) -> Self = (self, bytes);
+        fn fan_in(self, children: usize) -> Self = (self, children);
         fn host_label(self, label: u64) -> Self = (self, label);
         fn join_hosts(
             &self,
@@ -71,6 +80,10 @@ pub mod prelude {
             all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
             connect: impl FnOnce(Port) -> Result<Box<dyn Network>>
         ) -> Result<Communicator> = (self, rank, size, all_gather, connect);
+    }
+
+    expose! { PrivateRoute for Route:
+        fn wait_limit(self, limit: Duration) -> Self = (self, limit);
     }
 
     expose! { PrivateUsage for Usage:

@@ -195,6 +195,12 @@ impl Writer {
         }
     }
 
+    /// Whether every handle and usage of its buffer has gone.
+    #[cfg(not(roundel_loom))]
+    pub(crate) fn has_no_reader(&self) -> bool {
+        (self.leaves.as_ref()).is_some_and(|leaves| Arc::strong_count(&leaves.storage) == 1)
+    }
+
     pub(super) fn device(&self) -> &Device {
         let leaves = self.leaves.as_ref();
         &leaves.expect("the writer has not ended").device

@@ -33,45 +33,32 @@
 //! different things all get an error that says who asked for what, and can go on. A timeout, an
 //! abort or a wait for a rank that has left ends the group: every later call returns that cause.
 
-// From the top: `communicator`, `join`, `owned`, `buffers`, `shared` and `family` are the public
-// calls. `engine` decides which thread advances the state machines in `call` and `mail`. Those speak
-// the `protocol` over a `link`, through the memory that a `transport` supplies, and with other `hosts`.
-mod blame;
-mod blocks;
-mod buffers;
-mod call;
-mod communicator;
-mod ending;
+#![deny(unsafe_code)]
+
+// Each module uses only those that are declared after it.
+pub(crate) mod api;
+
 mod engine;
-mod family;
-mod fork;
-#[cfg(all(any(test, fuzzing), target_os = "linux"))]
-pub(crate) mod fuzz;
-mod header;
-pub(crate) mod hosts;
-mod job_id;
-mod join;
-mod launcher;
-mod link;
-mod mail;
-mod note;
-mod op;
-mod owned;
-mod presence;
-mod protocol;
-mod shared;
-mod span;
-mod subdivide;
+
+mod algorithm;
+
+mod message;
+
+mod pending;
+
+pub(crate) mod group;
+
+#[allow(unsafe_code)]
+pub(crate) mod memory;
+
+pub(crate) mod join;
+
+pub(crate) mod op;
+
 #[cfg(test)]
 mod tests;
-mod traced;
-mod transport;
-mod unload;
 
-pub use communicator::{Communicator, CommunicatorBuilder};
-pub use job_id::JobId;
-pub use mail::{Received, Route};
-pub use op::Op;
-pub use shared::SharedSlice;
-#[cfg(target_os = "linux")]
-pub(crate) use {hosts::mpi::identify_mpi, transport::processes::exact_core_quota};
+pub use api::{Communicator, CommunicatorBuilder};
+pub use join::JobId;
+pub use memory::SharedSlice;
+pub use op::{Op, Received, Route};

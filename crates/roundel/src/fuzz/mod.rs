@@ -4,9 +4,10 @@
 //! parser to a model, so even random bytes get past every magic number. `cargo test` runs each on
 //! bytes from a fixed seed, and `tests/fuzz/run` runs one under libFuzzer.
 //!
-//! A target that needs a module's private parts lives in that module's `fuzz`.
+//! A target of `status` or `trace` needs that module's private parts, and lives in that module's `fuzz`.
 
 mod arrays;
+mod collective;
 mod input;
 mod shapes;
 #[cfg(test)]
@@ -14,25 +15,25 @@ mod tests;
 
 pub(crate) use input::Input;
 
-use crate::{collective, status, trace};
+use crate::{status, trace};
 
 /// Returns whether the library accepted the input, and panics if it did wrong.
 type Target = fn(&mut Input) -> bool;
 
 const TARGETS: [(&str, Target); 13] = [
-    ("handshake", collective::fuzz::handshake),
-    ("notes", collective::fuzz::notes),
-    ("control", collective::fuzz::control),
-    ("offsets", collective::fuzz::offsets),
+    ("handshake", collective::handshake),
+    ("notes", collective::notes),
+    ("control", collective::control),
+    ("offsets", collective::offsets),
     ("boards", status::fuzz::boards),
     ("processes", status::fuzz::processes),
-    ("roster", collective::fuzz::roster),
-    ("hosts", collective::fuzz::hosts),
+    ("roster", collective::roster),
+    ("hosts", collective::hosts),
     ("shapes", shapes::shapes),
     ("arrays", arrays::arrays),
-    ("launchers", collective::fuzz::launchers),
+    ("launchers", collective::launchers),
     ("settings", trace::fuzz::settings),
-    ("limits", collective::fuzz::limits),
+    ("limits", collective::limits),
 ];
 
 /// Runs the target called `name`. Returns whether the library accepted the input.

@@ -409,7 +409,8 @@ impl Parties {
             is_open: awaited.len() == MOST_AWAITED,
             is_moving: false,
             blocks: !wait.asynchronous
-                || context.waiting_on_cells.contains(&(seen.pid, wait.thread)),
+                || !seen.record.unawaited
+                    && context.waiting_on_cells.contains(&(seen.pid, wait.thread)),
         };
         wait.ranks.clear();
         wait.elsewhere = place.between_hosts && *kind == Kind::Collective && awaited.is_empty();

@@ -87,7 +87,7 @@ pub struct Rank {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Wait {
-    /// What it is, such as `all-reduce (sum) of f32[4]`. Ranks in it are those of its own group.
+    /// What it is, such as `all-reduce (sum) of f32[4]`.
     pub call: String,
     /// How long it has waited.
     pub waited: Duration,

@@ -51,12 +51,14 @@ impl Node {
             return Ok(());
         }
         self.state.park();
+        self.body().waited_for(true);
         let mut rest = || wait.yield_then_park(&self.signal, &mut poll);
         // A worker with tasks queued behind it gives up its place now, not when it comes to park.
         let waited = match pool::is_needed() {
             true => blocking(rest),
             false => rest(),
         };
+        self.body().waited_for(false);
         match waited {
             Waited::Ready(()) => Ok(()),
             _ => Err(Error::new(

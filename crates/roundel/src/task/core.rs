@@ -159,16 +159,18 @@ impl Node {
 
     /// Runs `waiter` once this node is resolved, which may be now.
     pub(super) fn when_resolved(&self, waiter: Waiter) {
-        if let Some(waiter) = self.subscribe(waiter) {
-            trampoline::run(self.error(), waiter, Vec::new());
+        match self.subscribe(waiter) {
+            Some(waiter) => trampoline::run(self.error(), waiter, Vec::new()),
+            None => self.body().waited_for(true),
         }
     }
 
     /// Makes this node an input of `listener`, which is told at once if it is resolved.
     #[inline]
     pub(super) fn feed(&self, listener: Node) {
-        if let Some(waiter) = self.subscribe(Waiter::Node(listener)) {
-            waiter.run(self.error());
+        match self.subscribe(Waiter::Node(listener)) {
+            Some(waiter) => waiter.run(self.error()),
+            None => self.body().waited_for(true),
         }
     }
 }

@@ -34,6 +34,9 @@ pub(super) trait Body: Send + Sync + 'static {
         None
     }
 
+    /// Someone has begun to wait for the node, or has ceased to. A callback never ceases.
+    fn waited_for(&self, _waiting: bool) {}
+
     /// Runs the task.
     fn run(&self, _claim: Claim<'_>) {}
 

@@ -3,18 +3,43 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::slot::{self, Reader, Writer};
 use super::token::Token;
 use crate::{Result, Returned};
 
+/// Far longer than a thread takes from ending some work to resolving its token.
+const HAND_OVER: Duration = Duration::from_secs(10);
+
 /// Work in progress that owns some memory `M`, and hands it back whether it succeeds or fails.
 ///
-/// Dropping it does not stop the work; the memory is then dropped when the work ends.
+/// Dropping it [cancels](Self::cancel) a receive. Any other work goes on, and the memory is dropped
+/// when that ends.
 #[must_use = "the memory and any error come back through this"]
-pub struct Pending<M>(Reader<M>);
+pub struct Pending<M> {
+    reader: Reader<M>,
+    withdrawal: Option<Box<Withdrawal<M>>>,
+}
+
+/// Work that can be called off.
+pub(crate) trait Withdrawable<M>: Send + Sync {
+    /// Returns whether that was in time.
+    fn withdraw(&self) -> bool;
+    /// False where nothing is left that could end it, as in a forked child.
+    fn can_end(&self) -> bool;
+    /// Reverses the work, which has succeeded, for a caller that gave up and never learned of that.
+    fn undo(&self, memory: M);
+}
+
+struct Withdrawal<M> {
+    work: Box<dyn Withdrawable<M>>,
+    /// Whether the caller may have seen a success, other than by taking the memory.
+    may_be_seen: AtomicBool,
+}
 
 /// The working side of a [`Pending`]. The memory stays at one address until it is finished.
 pub(crate) struct Loan<M>(Writer<M>);
@@ -23,12 +48,41 @@ impl<M: Send + 'static> Pending<M> {
     #[inline]
     pub(crate) fn new(memory: M) -> (Loan<M>, Self) {
         let (writer, reader) = slot::pair(Some(memory));
-        (Loan(writer), Self(reader))
+        let withdrawal = None;
+        (Loan(writer), Self { reader, withdrawal })
+    }
+
+    /// For `work` that can be called off. `waited_for` hears of each wait's beginning and end.
+    pub(crate) fn withdrawable(
+        memory: M,
+        work: impl Withdrawable<M> + 'static,
+        waited_for: impl Fn(bool) + Send + Sync + 'static,
+    ) -> (Loan<M>, Self) {
+        let (writer, reader) = slot::observed_pair(memory, waited_for);
+        let withdrawal = Some(Box::new(Withdrawal {
+            work: Box::new(work),
+            may_be_seen: false.into(),
+        }));
+        (Loan(writer), Self { reader, withdrawal })
+    }
+
+    /// Withdraws a receive, and returns whether that was in time. If so it takes no message, and fails
+    /// as [`Cancelled`](crate::ErrorKind::Cancelled). Other work cannot be withdrawn.
+    pub fn cancel(&self) -> bool {
+        (self.withdrawal.as_ref()).is_some_and(|it| it.work.withdraw())
+    }
+
+    #[inline]
+    fn note_seen(&self) {
+        if let Some(withdrawal) = &self.withdrawal {
+            withdrawal.may_be_seen.store(true, Relaxed);
+        }
     }
 
     /// Resolves when the work ends.
     pub fn token(&self) -> &Token {
-        self.0.token()
+        self.note_seen();
+        self.reader.token()
     }
 
     /// Blocks until the work ends, and hands the memory back.
@@ -40,11 +94,12 @@ impl<M: Send + 'static> Pending<M> {
     /// Blocks until the work ends, or fails with [`Timeout`](crate::ErrorKind::Timeout) at
     /// `deadline` while it goes on. Either way the memory stays here, for [`Self::wait`].
     pub fn wait_until(&self, deadline: Instant) -> Result<()> {
-        self.token().wait_until(deadline)
+        (self.reader.token().wait_until(deadline)).inspect(|()| self.note_seen())
     }
 
     fn hand_back(&mut self, outcome: Result<()>) -> Result<M, Returned<M>> {
-        let memory = self.0.take().expect("polled after it had completed");
+        self.withdrawal = None;
+        let memory = self.reader.take().expect("polled after it had completed");
         match outcome {
             Ok(()) => Ok(memory),
             Err(error) => Err(Returned::new(error, memory)),
@@ -57,13 +112,38 @@ impl<M: Send + 'static> Future for Pending<M> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let pending = self.get_mut();
-        (pending.0.poll_outcome(context)).map(|outcome| pending.hand_back(outcome))
+        (pending.reader.poll_outcome(context)).map(|outcome| pending.hand_back(outcome))
+    }
+}
+
+impl<M> Drop for Pending<M> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(Withdrawal { work, may_be_seen }) = self.withdrawal.take().map(|it| *it) else {
+            return;
+        };
+        if !self.reader.token().is_resolved() && work.withdraw()
+            || may_be_seen.into_inner()
+            || !work.can_end()
+        {
+            return;
+        }
+        // Work that could not be withdrawn has ended, and some thread is about to say so.
+        if self
+            .reader
+            .token()
+            .wait_until(Instant::now() + HAND_OVER)
+            .is_ok()
+            && let Some(memory) = self.reader.take()
+        {
+            work.undo(memory);
+        }
     }
 }
 
 impl<M> fmt::Debug for Pending<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pending").field(self.0.token()).finish()
+        f.debug_tuple("Pending").field(self.reader.token()).finish()
     }
 }
 

@@ -69,6 +69,30 @@ pub(super) fn pair<T: Send + 'static>(payload: Option<T>) -> (Writer<T>, Reader<
     )
 }
 
+/// A slot that tells its writer's side when someone waits for it.
+#[repr(C)]
+struct Observed<T, F> {
+    slot: Slot<T>,
+    waited_for: F,
+}
+
+impl<T: Send + 'static, F: Fn(bool) + Send + Sync + 'static> Body for Observed<T, F> {
+    fn waited_for(&self, waiting: bool) {
+        (self.waited_for)(waiting);
+    }
+}
+
+/// As [`pair`], with [`Body::waited_for`] passed on.
+pub(super) fn observed_pair<T: Send + 'static>(
+    payload: T,
+    waited_for: impl Fn(bool) + Send + Sync + 'static,
+) -> (Writer<T>, Reader<T>) {
+    let slot = Slot(UnsafeCell::new(Some(payload)));
+    let [one, other] = NodeOf::new(|| Observed { slot, waited_for });
+    let (node, slot) = (Some(one.erase()), PhantomData);
+    (Writer { node, slot }, Reader::over(other.erase()))
+}
+
 /// A pending node holding `payload`, which nobody can replace, with its first reader.
 #[inline]
 pub(super) fn unwritten<T: Send + 'static>(payload: Option<T>) -> Reader<T> {

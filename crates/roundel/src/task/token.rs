@@ -123,6 +123,7 @@ impl Token {
     pub(super) fn stop_polling(&mut self) {
         if let (Some(key), Some(node)) = (self.waker.take(), &self.node) {
             node.remove_waker(key);
+            node.body().waited_for(false);
         }
     }
 
@@ -130,7 +131,11 @@ impl Token {
         let Some(node) = &self.node else {
             return Poll::Ready(Ok(()));
         };
+        let is_first = self.waker.is_none();
         if !node.is_resolved() && node.set_waker(&mut self.waker, context.waker()) {
+            if is_first {
+                node.body().waited_for(true);
+            }
             return Poll::Pending;
         }
         Poll::Ready(node.outcome())

@@ -22,6 +22,16 @@ impl Home {
     pub(crate) fn is_elsewhere(self) -> bool {
         self.0 != FORKS.load(Relaxed)
     }
+
+    /// A forked child may not use its parent's communicators.
+    #[inline]
+    pub(crate) fn check(self) -> crate::Result<()> {
+        let message = "this process is a forked child, and the communicator belongs to its parent";
+        match self.is_elsewhere() {
+            true => Err(crate::Error::new(crate::ErrorKind::InvalidState, message)),
+            false => Ok(()),
+        }
+    }
 }
 
 #[cfg(all(target_os = "linux", not(miri)))]

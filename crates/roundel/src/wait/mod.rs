@@ -42,6 +42,9 @@ const REFRESH: Duration = Duration::from_secs(1);
 
 thread_local! {
     static LONG_WAITS_IN_A_ROW: Cell<u8> = const { Cell::new(0) };
+/// The system calls that this thread has made to wake others.
+#[cfg(all(test, not(roundel_loom)))]
+pub(crate) static WAKE_UPS: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The cores that this process may use, given its affinity and its cgroup's quota at the first call.
@@ -85,6 +88,8 @@ pub(crate) struct Wait<'a> {
     deadline: Option<Instant>,
     warn_at: Option<Instant>,
     interrupted: bool,
+    /// The longest sleep, if what the wait is for can change with no signal.
+    longest_sleep: Option<Duration>,
     about: Option<&'a dyn Fn() -> Record>,
     /// It outlasts a warning, so that ranks which warn together see each other.
     entry: Option<Entry>,
@@ -101,6 +106,7 @@ impl<'a> Wait<'a> {
             deadline,
             warn_at: None,
             interrupted: false,
+            longest_sleep: None,
             about: None,
             entry: None,
         }
@@ -126,6 +132,16 @@ impl<'a> Wait<'a> {
     pub(crate) fn about(mut self, describe: &'a dyn Fn() -> Record) -> Self {
         self.about = Some(describe).filter(|_| !cfg!(roundel_loom));
         self
+    }
+
+    /// Has a parked wait poll at least this often.
+    #[cfg(not(roundel_loom))]
+    #[inline]
+    pub(crate) fn polling_every(self, longest_sleep: Option<Duration>) -> Self {
+        Self {
+            longest_sleep,
+            ..self
+        }
     }
 
     /// Takes the wait off the record, for a call that has made progress and will wait again.
@@ -235,7 +251,8 @@ impl<'a> Wait<'a> {
                 };
             }
             let chore = check_at.into_iter().chain(record_at).min();
-            signal.sleep(ticket, left.into_iter().chain(chore.map(until)).min());
+            let limits = [left, chore.map(until), self.longest_sleep];
+            signal.sleep(ticket, limits.into_iter().flatten().min());
             // Looking before marking again spares the next notifier a system call.
             if let Some(value) = poll() {
                 return Waited::Ready(value);

@@ -42,6 +42,8 @@ impl Signal {
         let next = (word & !MARKED).wrapping_add(WAKE_UP);
         // Losing means that another notifier is waking the same sleepers.
         if (self.0.word.compare_exchange(word, next, Relaxed, Relaxed)).is_ok() {
+            #[cfg(all(test, not(roundel_loom)))]
+            super::WAKE_UPS.set(super::WAKE_UPS.get() + 1);
             self.0.wake_all(word & SHARED != 0);
         }
     }

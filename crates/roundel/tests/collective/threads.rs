@@ -37,6 +37,11 @@ mod always_staged {
     ));
 }
 
+mod in_a_tree {
+    use roundel::__private::prelude::*;
+    conformance_suite!(super::Threads(super::Communicator::builder().fan_in(2)));
+}
+
 mod never_staged {
     use roundel::__private::prelude::*;
 
@@ -173,6 +178,46 @@ fn a_call_made_from_inside_a_blocking_call_still_times_out() {
     }
 }
 
+/// The blocking call makes the other rank's call end, on this very thread.
+#[test]
+fn a_callback_can_use_the_rank_whose_blocking_call_ended_its_own() {
+    for count in [1, 10_000] {
+        let [first, second] = pair().map(Arc::new);
+        let (seen, outcome) = std::sync::mpsc::channel();
+        let sum = Op::all_reduce(Reduce::Sum).deadline(Instant::now() + Duration::from_secs(20));
+        let calls = [count, 1].map(|count| second.start_in_place(&sum, vec![1; count]));
+        let (again, op) = (first.clone(), sum.clone());
+        calls[0].token().on_ready(move |_| {
+            let mut data = [2];
+            _ = seen.send(again.run_in_place(&op, &mut data).map(|()| data));
+        });
+        first.run_in_place(&sum, &mut vec![1; count]).unwrap();
+        assert_eq!(outcome.recv().unwrap().unwrap(), [3]);
+    }
+}
+
+#[test]
+fn many_ranks_match_the_model_and_name_who_is_missing() {
+    let world: &dyn World = &Threads(Communicator::builder());
+    world.run(37, |comm| {
+        for count in [1, 9, 300] {
+            crate::conformance::results::check_all(&comm, count);
+        }
+        let error = comm
+            .broadcast(&mut [0], usize::from(comm.rank() == 33))
+            .unwrap_err();
+        assert_error(&error, ErrorKind::Mismatch, &[33], "rank 33 asked for");
+        if comm.rank() != 20 {
+            assert_error(
+                &comm.barrier().unwrap_err(),
+                ErrorKind::Abandoned,
+                &[20],
+                "rank 20 has left",
+            );
+        }
+    });
+}
+
 #[test]
 fn the_cause_of_an_abort_keeps_its_type() {
     let [first, second] = pair();
@@ -212,11 +257,12 @@ fn memory_that_nobody_waits_for_is_dropped_when_its_call_ends() {
 }
 
 #[test]
-fn unmatched_small_messages_stop_piling_up() {
+fn small_sends_end_at_once_until_64_mib_are_waiting() {
     let [sender, receiver] = pair();
     let message: Arc<[u8]> = vec![7; 8192].into();
     let send = |_| sender.start_send(1, message.clone());
     let sends: Vec<_> = (0..8300).map(send).collect();
+    assert!(sends[..8192].iter().all(|send| send.token().is_resolved()));
     assert!(!sends.last().unwrap().token().is_resolved());
 
     let other_tag = sender.start_send(Route::rank(1).tag(1), [0u8; 0]);

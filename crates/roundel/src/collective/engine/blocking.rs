@@ -1,217 +1,350 @@
 //! The calls that borrow their memory, and so hold their caller until they end.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::pin::pin;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
 
-use super::drive::{Drive, Effort};
-use super::job::{Borrowed, Job};
-use super::{Engine, Request};
-use crate::Result;
-use crate::collective::blame::Blame;
-use crate::collective::call::Call;
-use crate::collective::hosts::Hosts;
-use crate::collective::link::{Link, Topic};
-use crate::collective::mail::{Received, Transfer};
-use crate::collective::op::Op;
-use crate::collective::span::Operands;
-use crate::trace;
-use crate::wait::{Wait, Waited};
+use super::Stream;
+use crate::collective::algorithm;
+use crate::collective::group::Group;
+use crate::collective::memory::{Exchange, Held, Operands, Outcome, Pass, Rounds};
+use crate::collective::message::{Request, Ticket};
+use crate::collective::op::{Direction, Op, Received, Transfer};
+use crate::collective::pending::{Call, Traced};
+use crate::wait::{Signal, Wait, Waited};
+use crate::{Error, Result, trace};
 
-impl Engine {
+/// How often a call looks for a reason to give up that no signal tells of.
+pub(crate) const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Gives a reason for a waiting collective to end its group, if there is one.
+pub(crate) type Watch<'a> = &'a dyn Fn() -> Option<Error>;
+
+/// What a thread is blocked in. That is a collective, if not a transfer.
+#[derive(Clone, Copy, Default)]
+struct Blocked<'a> {
+    deadline: Option<Instant>,
+    transfer: Option<(&'a Transfer, Ticket)>,
+    watch: Option<Watch<'a>>,
+    /// Whether it holds the baton, so that others must do what it makes possible.
+    holds_baton: bool,
+}
+
+impl Stream {
     /// Runs a collective to its end.
-    ///
-    /// # Safety
-    /// The operands must be borrowed for the length of this call.
-    pub(in crate::collective) unsafe fn run(&self, op: &Op, operands: Operands) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match trace::may_be_on() {
-                true => self.run_traced(op, operands),
-                false => self.run_with(op, operands, Call::poll),
-            }
+    #[inline]
+    pub(crate) fn run(&self, op: &Op, operands: Operands) -> Result<()> {
+        match trace::may_be_on() {
+            true => self.run_slowly(op, operands, None),
+            false => self.run_untraced(op, operands),
         }
     }
 
-    /// # Safety
-    /// As for [`Self::run`]. `poll` must poll the call and give its result.
-    #[inline(always)]
-    pub(super) unsafe fn run_with(
+    #[inline(never)]
+    fn run_untraced(&self, op: &Op, operands: Operands) -> Result<()> {
+        self.run_with(op, operands, None, None)
+    }
+
+    /// As [`Self::run`], with the trace on or something to `watch`.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn run_slowly(
         &self,
         op: &Op,
         operands: Operands,
-        mut poll: impl FnMut(&mut Call, &Link, &mut Drive) -> Option<Result<()>>,
+        watch: Option<Watch>,
     ) -> Result<()> {
-        let link = &self.link;
-        link.check_open()?;
-        if link.hosts.is_some() || !self.collectives.take_idle() {
-            let request = Request::Collective(op.clone());
-            // SAFETY: the caller's promise is the same.
-            return unsafe { self.run_queued(request, operands) }.map(drop);
-        }
-        let mut call = Call::new();
-        // SAFETY: `block_on` polls the call to its end, and the baton keeps other calls out.
-        unsafe { call.prepare(link, op, Ok(&operands)) };
-        let mut drive = Drive::new(Effort::Full);
-        let result = self.block_on(op.deadline, None, None, || {
-            let result = poll(&mut call, link, &mut drive);
-            if !drive.errands.is_empty() {
-                self.run_errands(&mut drive);
-            }
-            (result, false)
-        });
-        if self.collectives.release(0) {
-            self.advance(Topic::Collectives, Effort::Light);
-        }
+        let mut traced = Traced::collective(&self.group, op, false);
+        traced.open(Some(operands.extents()));
+        let result = self.run_with(op, operands, watch, Some(&mut traced));
+        traced.finish(&result);
         result
     }
 
-    /// Runs a send or a receive to its end.
-    ///
-    /// # Safety
-    /// As for [`Self::run`].
-    #[inline]
-    pub(in crate::collective) unsafe fn transfer(
+    #[inline(always)]
+    fn run_with(
         &self,
-        transfer: Transfer,
-        memory: Operands,
-    ) -> Result<Received> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match trace::may_be_on() {
-                true => self.transfer_traced(transfer, memory),
-                false => self.transfer_untraced(transfer, memory),
-            }
+        op: &Op,
+        operands: Operands,
+        watch: Option<Watch>,
+        mut traced: Option<&mut Traced>,
+    ) -> Result<()> {
+        let group = &*self.group;
+        group.check_open()?;
+        let blocked = Blocked {
+            deadline: op.deadline,
+            watch,
+            ..Blocked::default()
+        };
+        let Some(mut holder) = group
+            .remote
+            .is_none()
+            .then(|| self.queue.baton.take_idle())
+            .flatten()
+        else {
+            return self.run_queued(op, operands, blocked);
+        };
+        let rounds = holder.0.rounds.as_mut().expect("no call is running");
+        let (blocked, mut pass) = (
+            Blocked {
+                holds_baton: true,
+                ..blocked
+            },
+            Pass::new(false),
+        );
+        let outcome = Exchange::scoped(rounds, op, operands, |mut exchange| {
+            self.block_on(blocked, || {
+                let mut poll = || algorithm::advance(group, &mut pass, |pass| exchange.poll(pass));
+                let outcome = match &mut traced {
+                    Some(traced) => traced.poll(group, poll),
+                    None => poll(),
+                };
+                // An errand may run the user's code, which may need the baton.
+                if outcome.is_none() && !pass.errands.is_empty() {
+                    group.team.host.delegate(&mut pass);
+                }
+                (outcome, false)
+            })
+        });
+        let result = match outcome {
+            Ok(Outcome::Done(_)) => Ok(()),
+            Ok(Outcome::Ended(cause)) => Err(cause),
+            discord => Err(self.explain(rounds, op, discord.err(), blocked, &mut pass)),
+        };
+        if holder.release(0) {
+            self.advance(true);
         }
+        self.engine.run_errands(&mut pass);
+        result
     }
 
-    /// # Safety
-    /// As for [`Self::run`].
+    #[cold]
     #[inline(never)]
-    pub(super) unsafe fn transfer_untraced(
+    fn explain(
         &self,
-        transfer: Transfer,
-        memory: Operands,
-    ) -> Result<Received> {
-        let link = &self.link;
-        link.check_open()?;
-        if link.hosts.is_none() && self.mail.take_idle() {
-            let mut drive = Drive::new(Effort::Light);
-            let done = self.mail.with_work(|mailbox| {
-                // SAFETY: the caller's promise covers the memory, and the baton the inbox.
-                unsafe { mailbox.shortcut(&transfer, &memory, link, &mut drive) }
+        rounds: &mut Rounds,
+        op: &Op,
+        reason: Option<Error>,
+        blocked: Blocked,
+        pass: &mut Pass,
+    ) -> Error {
+        self.group.team.host.delegate(pass);
+        let mut explaining = pin!(algorithm::explain(&self.group, rounds, op, reason));
+        self.block_on(blocked, || (algorithm::poll(explaining.as_mut()), false))
+    }
+
+    #[inline(never)]
+    fn run_queued(&self, op: &Op, operands: Operands, blocked: Blocked) -> Result<()> {
+        let outcome = Held::scoped(operands, |memory, outcome| {
+            let mut call = Call::new(&self.group, memory, None);
+            call.ledger.traced =
+                trace::may_be_on().then(|| Traced::collective(&self.group, op, true));
+            self.queue.issue((op.clone(), call));
+            self.block_on(blocked, || {
+                let streamed = outcome.get().is_none() && self.advance(false);
+                (outcome.get().map(drop), streamed)
             });
-            if self.mail.release(0) {
-                drive.help(link.rank, Topic::Mail);
+        });
+        outcome.map(drop)
+    }
+
+    /// Runs a send or a receive to its end.
+    #[inline]
+    pub(crate) fn transfer(&self, transfer: &Transfer, operands: Operands) -> Result<Received> {
+        if !trace::may_be_on() {
+            return self.transfer_untraced(transfer, operands);
+        }
+        let mut traced = Traced::transfer(&self.group, transfer, false);
+        traced.open(Some(operands.extents()));
+        let result = self.transfer_untraced(transfer, operands);
+        traced.finish(&result);
+        result
+    }
+
+    #[inline(never)]
+    fn transfer_untraced(&self, transfer: &Transfer, mut operands: Operands) -> Result<Received> {
+        let (group, engine) = (&*self.group, &*self.engine);
+        group.check_open()?;
+        if let Some(mut holder) = group
+            .remote
+            .is_none()
+            .then(|| engine.mail.baton.take_idle())
+            .flatten()
+        {
+            let mut pass = Pass::new(true);
+            let done = holder.0.shortcut(group, transfer, &mut operands, &mut pass);
+            if holder.release(0) {
+                engine.step(&mut pass);
             }
-            self.run_errands(&mut drive);
+            engine.run_errands(&mut pass);
             if let Some(received) = done {
                 return Ok(received);
             }
         }
-        Transfer::record_blocking(Some(&transfer), link);
-        // SAFETY: the caller's promise is the same.
-        let result = unsafe { self.run_queued(Request::Transfer(transfer), memory) };
-        Transfer::record_blocking(None, link);
-        result
+        self.transfer_queued(transfer, operands)
     }
 
-    /// # Safety
-    /// As for [`Self::run`].
     #[inline(never)]
-    unsafe fn run_queued(&self, request: Request, operands: Operands) -> Result<Received> {
-        let (topic, deadline) = (request.topic(), request.deadline());
-        let transfer = match request {
-            Request::Transfer(transfer) => Some(transfer),
-            Request::Collective(_) => None,
+    fn transfer_queued(&self, transfer: &Transfer, operands: Operands) -> Result<Received> {
+        let (group, engine, ticket) = (&self.group, &self.engine, self.engine.next_ticket());
+        let blocked = Blocked {
+            deadline: transfer.route.deadline,
+            transfer: Some((transfer, ticket)),
+            ..Blocked::default()
         };
-        let outcome = Arc::new(OnceLock::new());
-        let memory = Box::new(Borrowed {
-            operands,
-            outcome: outcome.clone(),
+        let blocked_in = &group.team.words().own.blocked_in;
+        blocked_in.store(transfer.to_word(), Relaxed);
+        let outcome = Held::scoped(operands, |memory, outcome| {
+            let mut call = Call::new(group, memory, None);
+            call.ledger.traced =
+                trace::may_be_on().then(|| Traced::transfer(group, transfer, true));
+            engine
+                .mail
+                .issue(Request::Transfer(ticket, *transfer, call, 1));
+            self.block_on(blocked, || {
+                let streamed = outcome.get().is_none() && engine.advance(false);
+                (outcome.get().map(drop), streamed)
+            });
         });
-        let watch = None;
-        self.push(request, Job { memory, watch });
-        let across = self.link.hosts.as_deref().map(|hosts| (hosts, topic));
-        self.block_on(deadline, across, transfer.as_ref(), || {
-            let streamed = outcome.get().is_none() && self.advance(topic, Effort::Full);
-            (outcome.get().cloned(), streamed)
-        })
+        blocked_in.store(0, Relaxed);
+        outcome
     }
 
-    /// Polls until there is a result. Past the deadline it ends the group, and goes on polling
-    /// until the call has its memory back. `poll` also says whether data is streaming.
-    /// A call `across` hosts may have to poll their network. It is a collective, if not a `transfer`.
+    /// Polls until there is a result. Past the deadline it gives up, and goes on polling until the call
+    /// has its memory back. `poll` also says whether data is streaming.
     #[inline(always)]
-    fn block_on<T>(
-        &self,
-        deadline: Option<Instant>,
-        across: Option<(&Hosts, Topic)>,
-        transfer: Option<&Transfer>,
-        mut poll: impl FnMut() -> (Option<T>, bool),
-    ) -> T {
-        let (link, words) = (&self.link, self.link.words());
-        let no_unwinding = AbortOnUnwind;
-        let blame = || transfer.map_or_else(|| Blame::round(link), |it| it.blame(link));
-        let describe = || link.describe(transfer);
-        let mut wait = (Wait::with_policy(&link.policy).deadline(deadline))
-            .crowded(link.shares_cores)
-            .about(&describe);
+    fn block_on<T>(&self, blocked: Blocked, mut poll: impl FnMut() -> (Option<T>, bool)) -> T {
+        match poll() {
+            (Some(result), _) => result,
+            _ => self.keep_polling(blocked, poll),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_polling<T>(&self, blocked: Blocked, mut poll: impl FnMut() -> (Option<T>, bool)) -> T {
+        let (group, team, transfer) = (
+            &*self.group,
+            &*self.group.team,
+            blocked.transfer.map(|it| it.0),
+        );
+        let describe = || group.record(transfer);
+        #[cfg(test)]
+        let describe = || crate::collective::tests::uncounted(describe);
+        let mut wait = (Wait::with_policy(&group.policy)
+            .deadline(blocked.deadline)
+            .about(&describe))
+        .crowded(team.host.shares_cores)
+        .polling_every(blocked.watch.map(|_| WATCH_INTERVAL));
+        let signal = || transfer.map_or_else(|| team.signal(), |_| &team.host.words().signal);
         loop {
-            let round = link.round();
+            let (round, parked_on) = (team.round(), signal());
             let mut look = || {
+                let trouble = blocked.watch.and_then(|watch| watch());
                 let (result, streamed) = poll();
-                if result.is_none() && words.inbox_wanted.is_set() {
-                    self.advance(Topic::Mail, Effort::Light);
-                }
+                trouble
+                    .into_iter()
+                    .filter(|_| result.is_none())
+                    .for_each(|cause| group.fail_from_outside(cause));
                 // After any progress the wait begins again, by spinning.
-                (result.is_some() || streamed || link.round() != round).then_some(result)
+                let has_moved = || {
+                    transfer.is_none()
+                        && (team.round() != round || !std::ptr::eq(signal(), parked_on))
+                };
+                (result.is_some() || streamed || has_moved()).then_some(result)
             };
-            let waited = match across {
-                None => wait.until(&words.signal, look),
-                Some((hosts, topic)) => hosts.wait(&mut wait, topic, link, &mut || {
-                    // Its senders get credit only for the mail that this rank has taken.
-                    if topic == Topic::Collectives && hosts.has_mail() {
-                        self.advance(Topic::Mail, Effort::Light);
-                    }
-                    look()
-                }),
+            let waited = match group.remote {
+                None => wait.until(parked_on, look),
+                Some(_) => {
+                    wait_across_hosts(group, &mut wait, parked_on, transfer.is_some(), &mut look)
+                }
             };
             match waited {
-                Waited::Ready(Some(result)) => {
-                    std::mem::forget(no_unwinding);
-                    return result;
-                }
+                Waited::Ready(Some(result)) => return result,
                 Waited::Ready(None) => wait.forget_record(),
                 Waited::Slow => {
-                    let blame = blame();
-                    wait.warn(blame.message(link, wait.elapsed()), blame.ranks);
+                    let blame = group.blame(transfer);
+                    wait.warn(blame.message(wait.elapsed()), blame.ranks());
                 }
                 Waited::TimedOut => {
-                    self.fail(match wait.was_interrupted() {
-                        true => blame().interrupt(link, wait.elapsed()),
-                        false => blame().timeout(link, wait.elapsed()),
-                    });
-                    wait = Wait::new(None).crowded(link.shares_cores);
+                    self.give_up(blocked, &wait);
+                    wait = Wait::new(None).crowded(team.host.shares_cores);
                 }
             }
         }
     }
 
-    /// Waits until a rank that is leaving has no background job.
-    pub(in crate::collective) fn drain(&self) {
-        let link = &self.link;
-        let idle = || (link.words().background.iter()).all(|jobs| jobs.load(SeqCst) == 0);
-        self.block_on(None, None, None, || (idle().then_some(()), false));
+    /// A receive whose own deadline has passed fails alone. Anything else ends the group.
+    #[cold]
+    fn give_up(&self, blocked: Blocked, wait: &Wait) {
+        let blame = self.group.blame(blocked.transfer.map(|it| it.0));
+        let cause = match wait.was_interrupted() {
+            true => blame.interrupt(wait.elapsed()),
+            false => blame.timeout(wait.elapsed()),
+        };
+        match blocked.transfer {
+            Some((it, ticket))
+                if it.direction == Direction::Receive
+                    && blocked.deadline.is_some()
+                    && !wait.was_interrupted() =>
+            {
+                _ = self.engine.withdraw(ticket, cause)
+            }
+            _ if blocked.holds_baton => self.group.fail_from_outside(cause),
+            _ => self.fail(cause),
+        }
+    }
+
+    /// Waits until a rank that is leaving has no background call. Each has a limit of its own.
+    pub(crate) fn drain(&self) {
+        let team = &*self.group.team;
+        let is_idle =
+            || !team.has_background(team.rank) && team.words().own.transfers.load(SeqCst) == 0;
+        let describe = || self.group.record(None);
+        let mut wait = Wait::with_policy(&self.group.policy)
+            .about(&describe)
+            .crowded(team.host.shares_cores);
+        loop {
+            match wait.until(&team.host.words().signal, || is_idle().then_some(())) {
+                Waited::Ready(()) => return,
+                Waited::Slow => {}
+                Waited::TimedOut => {
+                    self.give_up(Blocked::default(), &wait);
+                    wait = Wait::new(None);
+                }
+            }
+        }
     }
 }
 
-/// Nothing in a blocked call can panic, short of a bug. If it did, unwinding would free memory that
-/// other threads are using.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
+/// As [`Wait::until`], for a call that may need the network polled. The result is `Ready(None)` when the
+/// wait should begin again.
+#[inline(never)]
+fn wait_across_hosts<T>(
+    group: &Group,
+    wait: &mut Wait,
+    signal: &Signal,
+    is_transfer: bool,
+    poll: &mut dyn FnMut() -> Option<Option<T>>,
+) -> Waited<Option<T>> {
+    let endpoint = group.job.endpoint();
+    let needs_polling = || {
+        if is_transfer {
+            endpoint.is_polled()
+        } else {
+            group.needs_polling()
+        }
+    };
+    if !needs_polling() {
+        return wait.until(signal, || {
+            poll().or_else(|| needs_polling().then_some(None))
+        });
     }
+    if let Some(value) = endpoint.attend(poll) {
+        if value.is_some() {
+            endpoint.hand_over();
+        }
+        return Waited::Ready(value);
+    }
+    let _expecting = endpoint.expect();
+    wait.until(signal, poll)
 }

@@ -1,255 +1,430 @@
-//! Decides which thread advances a rank's state machines.
+//! Decides which thread advances a rank's calls.
 //!
+//! A rank has one [`Engine`], with its mailbox, and a [`Stream`] of collectives for each of its groups.
 //! A blocking collective with nothing queued before it runs on the caller's stack, and allocates
-//! nothing. So does a small blocking send or receive that has little to wait for. Any other call
-//! becomes a [`Job`] in one of two [`Lane`]s, and is advanced by:
+//! nothing. So does a small blocking send or receive that has little to wait for. Any other call is
+//! queued, and is advanced by:
 //!
 //! - the thread that issues it, and the one that makes its input ready;
 //! - a thread of another rank that has just unblocked it, if the step is light;
 //! - its caller, if that is blocked on it, or else the rank's [`progress`] thread.
+//!
+//! The user's code runs only in [`Engine::settle`], when the thread has let go of the baton.
 
 mod blocking;
-mod drive;
-mod job;
-mod lane;
 mod progress;
 mod queue;
-mod tracing;
 
 use std::mem::take;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
+pub(crate) use blocking::{WATCH_INTERVAL, Watch};
 use crossbeam_utils::CachePadded;
-
-pub(super) use drive::Drive;
-use drive::Effort;
-pub(super) use job::{Job, Memory};
-use lane::Lane;
-pub(super) use lane::Work;
-use progress::Progress;
+use progress::Background;
 use queue::Queue;
 
-use super::hosts::Hosts;
-use super::link::{Link, Topic};
-use super::mail::{Mailbox, Transfer};
-use super::op::Op;
-use super::transport::Transport;
+use super::group::{Group, Job};
+use super::memory::{Baton, Errand, Held, Holder, Pass, Rounds};
+use super::message::{Mailbox, Request, Step, Ticket};
+use super::op::{Op, Received, Transfer};
+use super::pending::{Call, Clock, Results, Traced};
 use crate::error::contain;
 use crate::task::together;
-use crate::trace;
 use crate::wait::sync::Mutex;
-use crate::{Error, WaitPolicy};
+use crate::wait::{Signal, back_off, record};
+use crate::{Error, Result, trace};
 
-/// What a job is to do.
-pub(super) enum Request {
-    Collective(Op),
-    Transfer(Transfer),
+/// Work that any thread may advance, one at a time. Issuing to it never waits behind a long copy.
+struct Shared<W, R> {
+    /// With an empty list to swap with `issued`.
+    baton: Baton<(W, Vec<R>)>,
+    issued: Mutex<Vec<R>>,
 }
 
-impl Request {
-    fn topic(&self) -> Topic {
-        match self {
-            Self::Collective(_) => Topic::Collectives,
-            Self::Transfer(_) => Topic::Mail,
-        }
+impl<W, R> Shared<W, R> {
+    fn new(work: W) -> CachePadded<Self> {
+        CachePadded::new(Self {
+            baton: Baton::new((work, Vec::new())),
+            issued: Mutex::default(),
+        })
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        match self {
-            Self::Collective(op) => op.deadline,
-            Self::Transfer(transfer) => transfer.route.deadline,
-        }
+    /// Gives a call its place in the order.
+    fn issue(&self, call: R) {
+        self.baton.add_call();
+        self.issued.lock().push(call);
     }
 }
 
-pub(super) struct Engine {
-    pub(super) link: Link,
-    collectives: CachePadded<Lane<Queue>>,
-    mail: CachePadded<Lane<Mailbox>>,
-    progress: Mutex<Progress>,
+/// The engines of the threads of a job, which can do each other's light steps.
+pub(crate) type Neighbours = Arc<[OnceLock<Weak<Engine>>]>;
+
+pub(crate) struct Engine {
+    pub(crate) job: Arc<Job>,
+    mail: CachePadded<Shared<Mailbox, Request>>,
+    tickets: AtomicU64,
+    background: Mutex<Background>,
+    neighbours: Neighbours,
+    /// The digests of the groups that some thread is making.
+    making: Mutex<Vec<u64>>,
+}
+
+pub(crate) struct Stream {
+    pub(crate) group: Arc<Group>,
+    pub(crate) engine: Arc<Engine>,
+    queue: CachePadded<Shared<Queue, (Op, Call)>>,
 }
 
 impl Engine {
-    pub(super) fn new(
-        transport: Box<dyn Transport>,
-        rank: usize,
-        hosts: Option<Arc<Hosts>>,
-        policy: WaitPolicy,
-    ) -> Arc<Self> {
+    /// Another process can ask this one for its progress thread at any time, so there it starts at once.
+    pub(crate) fn new(job: Arc<Job>, neighbours: Neighbours) -> Result<Arc<Self>> {
         let engine = Arc::new(Self {
-            link: Link::new(transport, rank, hosts, policy),
-            collectives: Lane::new().into(),
-            mail: Lane::new().into(),
-            progress: Mutex::default(),
+            mail: Shared::new(Mailbox::new(&job)),
+            job,
+            tickets: 1.into(),
+            background: Mutex::default(),
+            neighbours,
+            making: Mutex::default(),
         });
-        if let Some(hosts) = &engine.link.hosts {
-            hosts.attach(&engine);
+        match engine.neighbours.get(engine.job.host.rank.index()) {
+            Some(place) => _ = place.set(Arc::downgrade(&engine)),
+            None => engine.attend_to(None)?,
         }
-        engine
+        Ok(engine)
     }
 
-    /// Gives a call its place in the order, and leaves it to finish in the background.
-    pub(super) fn start(self: &Arc<Self>, request: Request, memory: Box<dyn Memory>) {
-        if let Err(cause) = self.link.check_open() {
-            return memory.finish(Err(cause));
-        }
-        let topic = request.topic();
-        let gate = memory.gate().filter(|gate| !gate.is_resolved()).cloned();
-        self.link.words().background[topic as usize].fetch_add(1, Relaxed);
-        // A rank that changes something after this either is seen by the step below, or sees the count.
-        fence(SeqCst);
-        if let Err(cause) = self.ensure_progress_thread() {
-            self.fail(cause.with_ranks([self.link.seat.rank]));
-        }
-        let deadline = request.deadline();
-        self.push(request, Job::background(memory, deadline));
-        if let Some(deadline) = deadline {
-            self.set_alarm(deadline);
-        }
-        if let Some(gate) = gate {
-            let engine = Arc::downgrade(self);
-            gate.on_ready(move |_| {
-                if let Some(engine) = engine.upgrade() {
-                    engine.advance(topic, Effort::Full);
-                }
-            });
-        }
-        self.advance(topic, Effort::Light);
-        if self
-            .link
-            .hosts
-            .as_ref()
-            .is_some_and(|it| it.needs_polling(topic))
-        {
-            self.link.ring(self.link.rank);
-        }
+    pub(crate) fn next_ticket(&self) -> Ticket {
+        self.tickets.fetch_add(1, Relaxed)
     }
 
-    fn push(&self, request: Request, mut job: Job) {
-        if trace::may_be_on() {
-            job.memory = self.trace_memory(&request, job.memory);
-        }
-        match request {
-            Request::Collective(op) => self.collectives.push(op, job),
-            Request::Transfer(transfer) => self.mail.push(transfer, job),
-        }
+    /// Has the mailbox take `request` at its next step.
+    pub(crate) fn queue_request(&self, request: Request) {
+        self.mail.issued.lock().push(request);
     }
 
-    /// Ends the group with `cause`, unless it has ended.
-    pub(super) fn fail(&self, cause: Error) {
-        if self.link.home.is_elsewhere() {
-            return;
-        }
-        let mut drive = Drive::new(Effort::Light);
-        self.link.fail(cause, &mut drive);
-        self.run_errands(&mut drive);
+    pub(crate) fn request(&self, request: Request, light: bool) {
+        self.queue_request(request);
+        self.advance(light);
     }
 
-    /// As [`Self::fail`], for a thread that must not run the user's code.
-    pub(super) fn fail_from_outside(&self, cause: Error) {
-        Drive::ringing(&self.link, |drive| self.link.fail(cause, drive));
+    /// Does all that the mailbox can do without waiting. Returns whether data is streaming.
+    pub(crate) fn advance(&self, light: bool) -> bool {
+        let mut pass = Pass::new(light);
+        self.step(&mut pass);
+        self.run_errands(&mut pass);
+        pass.streamed
     }
 
-    /// Takes no more calls, and tells the others once those already issued are out of the way.
-    pub(super) fn leave(&self, cause: &Error) {
-        if self.link.home.is_elsewhere() {
-            return;
-        }
-        self.link.transport.before_leaving(self);
-        self.link.start_leaving(cause);
-        trace::flush();
-        let announce = || {
-            for topic in Topic::ALL {
-                self.advance(topic, Effort::Light);
-            }
-        };
-        match &self.link.hosts {
-            Some(hosts) => hosts.leave_with(&self.link, announce),
-            None => announce(),
-        }
-        self.link.ring(self.link.rank);
-    }
-
-    /// Does all that can be done without waiting. Returns whether data is streaming.
-    fn advance(&self, topic: Topic, effort: Effort) -> bool {
-        let mut drive = Drive::new(effort);
-        self.step(topic, &mut drive);
-        self.run_errands(&mut drive);
-        drive.streamed
-    }
-
-    /// A list, and not recursion: each rank that is helped may unblock others in turn.
-    #[inline(never)]
-    fn run_errands(&self, drive: &mut Drive) {
-        let effort = drive.effort;
-        while let Some((rank, topic)) = drive.errands.pop_front() {
-            if rank == self.link.rank {
-                self.step(topic, drive);
-            } else if let Some(neighbour) = self.link.transport.neighbour(rank) {
-                drive.effort = Effort::Light;
-                neighbour.step(topic, drive);
-                drive.effort = effort;
-            } else {
-                self.link.ring(rank);
-            }
-        }
-    }
-
-    fn step(&self, topic: Topic, drive: &mut Drive) {
-        loop {
-            match topic {
-                Topic::Collectives => self.collectives.step(&self.link, drive),
-                Topic::Mail => self.mail.step(&self.link, drive),
-            }
-            self.settle(topic, drive);
-            if !take(&mut drive.again) {
+    fn step(&self, pass: &mut Pass) {
+        while let Some(holder) = self.mail.baton.take_or_mark() {
+            if !self.step_holding(holder, pass, |_, _| ()) {
                 return;
             }
         }
     }
 
-    /// Acts on what a step collected. This runs the user's code, so no lock or baton may be held.
-    fn settle(&self, topic: Topic, drive: &mut Drive) {
-        let (link, words) = (&self.link, self.link.words());
-        drive.now = None;
-        if let Some(at) = drive.alarm.take() {
-            self.set_alarm(at);
+    /// Does `first` before anything else can end a call. Returns whether another step is due.
+    fn step_holding(
+        &self,
+        mut holder: Holder<(Mailbox, Vec<Request>)>,
+        pass: &mut Pass,
+        first: impl FnOnce(&mut Mailbox, &mut Step),
+    ) -> bool {
+        let (mut results, (mailbox, arrivals)) = (Results::default(), &mut *holder);
+        let step = &mut Step {
+            pass,
+            results: &mut results,
+        };
+        std::mem::swap(arrivals, &mut self.mail.issued.lock());
+        arrivals
+            .drain(..)
+            .for_each(|request| mailbox.admit(request, step));
+        first(mailbox, step);
+        mailbox.step(step);
+        let again = holder.release(results.finished.len()) | results.again;
+        self.settle(results, pass, None);
+        again
+    }
+
+    /// As [`Self::advance`], but on this thread for certain, and after `first`. This alone waits for the
+    /// baton, which is held for no longer than a copy takes.
+    pub(crate) fn advance_after(&self, first: impl FnOnce(&mut Mailbox, &mut Step)) {
+        let (mut pass, mut spins) = (Pass::new(true), 0);
+        let holder = loop {
+            match self.mail.baton.take_or_mark() {
+                Some(holder) => break holder,
+                None => back_off(&mut spins),
+            }
+        };
+        if self.step_holding(holder, &mut pass, first) {
+            self.step(&mut pass);
         }
-        if take(&mut drive.deferred) {
-            link.ring(link.rank);
-            words.signal.notify();
+        self.run_errands(&mut pass);
+    }
+
+    /// Fails a receive with `cause` unless it has ended, and returns whether it had not.
+    pub(crate) fn withdraw(&self, ticket: Ticket, cause: Error) -> bool {
+        let mut in_time = false;
+        self.advance_after(|mailbox, step| in_time = mailbox.withdraw(ticket, cause, step));
+        in_time
+    }
+
+    /// Says that someone has begun to wait for a receive, or has ceased to. This runs no callback.
+    pub(crate) fn count_waiter(&self, group: &Group, ticket: Ticket, begins: bool) {
+        let (now, policy) = (Instant::now(), &group.policy);
+        self.queue_request(Request::Waiting(ticket, begins.then_some(now)));
+        let limits = [policy.warn_after, policy.fail_after].into_iter().flatten();
+        self.set_alarm(now + limits.fold(record::DELAY, Ord::min));
+    }
+
+    /// Claims `key` until the result is dropped, unless another thread has it.
+    pub(crate) fn begin_making(&self, key: u64) -> Option<impl Drop> {
+        struct Making<'a>(&'a Engine, u64);
+
+        impl Drop for Making<'_> {
+            fn drop(&mut self) {
+                self.0.making.lock().retain(|&key| key != self.1);
+            }
         }
-        for (message, ranks) in drive.warnings.drain(..) {
-            link.policy.warn(message, ranks);
-        }
-        match drive.finished.len() {
-            0 | 1 => self.hand_over(topic, drive),
-            // A waiter of one job may block on another.
-            _ => together(|| self.hand_over(topic, drive)),
+
+        let mut making = self.making.lock();
+        (!making.contains(&key)).then(|| {
+            making.push(key);
+            Making(self, key)
+        })
+    }
+
+    /// A list, and not recursion: each rank that is helped may unblock others in turn.
+    #[inline]
+    fn run_errands(&self, pass: &mut Pass) {
+        while !pass.errands.is_empty() {
+            take(&mut pass.errands)
+                .into_iter()
+                .for_each(|errand| self.run_errand(errand, pass));
         }
     }
 
-    fn hand_over(&self, topic: Topic, drive: &mut Drive) {
-        let (link, words) = (&self.link, self.link.words());
-        for (Job { memory, watch }, outcome) in drive.finished.drain(..) {
-            // The count comes first: a process may exit as soon as it has the outcome.
-            if watch.is_some() {
-                words.background[topic as usize].fetch_sub(1, Relaxed);
-            }
-            // Memory that nobody waits for is dropped here.
-            contain(|| memory.finish(outcome));
-            if watch.is_none() {
-                words.signal.notify();
-                continue;
-            }
-            // The progress thread of a rank that is leaving ends with its last job.
+    #[inline(never)]
+    fn run_errand(&self, Errand { rank, group }: Errand, pass: &mut Pass) {
+        let neighbour =
+            (self.neighbours.get(rank.index())).and_then(|place| place.get()?.upgrade());
+        let is_own = rank == self.job.host.rank;
+        let Some(engine) = neighbour.as_deref().or(is_own.then_some(self)) else {
+            return self.job.host.ring(rank);
+        };
+        let light = pass.light;
+        pass.light |= !is_own;
+        match group {
+            None => engine.step(pass),
+            Some(group) => engine
+                .busy_stream(group)
+                .into_iter()
+                .for_each(|stream| stream.step(pass)),
+        }
+        pass.light = light;
+    }
+
+    /// Acts on what a step of `stream`, or else of the mailbox, has collected.
+    fn settle(&self, mut results: Results, pass: &mut Pass, stream: Option<&Stream>) {
+        results.alarm.inspect(|&at| self.set_alarm(at));
+        if take(&mut pass.deferred) {
+            self.job.host.ring(self.job.host.rank);
+            self.signals(stream).for_each(Signal::notify);
+        }
+        for (group, message, ranks) in results.warnings.drain(..) {
+            group.policy.warn(message, ranks);
+        }
+        let several = results.finished.len() > 1;
+        let hand_over = || {
+            (results.finished.into_iter())
+                .for_each(|(call, outcome)| self.hand_over(call, outcome, stream))
+        };
+        match several {
+            // A waiter of one call may block on another.
+            true => together(hand_over),
+            false => hand_over(),
+        }
+    }
+
+    /// Where the blocked callers of `stream`, or else of the mailbox, may be parked.
+    fn signals<'a>(&'a self, stream: Option<&'a Stream>) -> impl Iterator<Item = &'a Signal> {
+        let team = stream.map(|stream| &stream.group.team);
+        let own = stream.is_none().then(|| &self.job.host.words().signal);
+        team.into_iter()
+            .flat_map(|team| team.signals_of(team.rank))
+            .chain(own)
+    }
+
+    fn hand_over(
+        &self,
+        Call { memory, ledger }: Call,
+        outcome: Result<Received>,
+        stream: Option<&Stream>,
+    ) {
+        let (group, host) = (&ledger.group, &self.job.host);
+        // The count comes first: a process may exit as soon as it has the outcome.
+        match (&ledger.clock, stream) {
+            (None, _) => {}
+            (_, Some(_)) => group.team.count_background(-1),
+            (_, None) => group.team.count_transfers(-1),
+        }
+        ledger
+            .traced
+            .into_iter()
+            .for_each(|traced| traced.finish(&outcome));
+        // Memory that nobody waits for is dropped here.
+        contain(|| memory.finish(outcome));
+        if ledger.clock.is_none() && ledger.thread != record::this_thread()
+            || cfg!(not(target_os = "linux"))
+        {
+            self.signals(stream).for_each(Signal::notify);
+        }
+        // The progress thread of a rank that is leaving ends with its last call.
+        if ledger.clock.is_some() && group.leaving().is_some() {
+            host.ring(host.rank);
+            host.words().signal.notify();
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(engine: &Arc<Engine>, (group, rounds): (Arc<Group>, Rounds)) -> Arc<Self> {
+        Arc::new(Self {
+            group,
+            engine: engine.clone(),
+            queue: Shared::new(Queue::new(rounds)),
+        })
+    }
+
+    /// Gives a collective its place in the order, and leaves it to finish in the background.
+    pub(crate) fn start(self: &Arc<Self>, op: &Op, memory: Held) {
+        let group = &self.group;
+        if let Err(cause) = group.check_open() {
+            return memory.finish(Err(cause));
+        }
+        group.team.count_background(1);
+        self.ensure_progress(Some(self));
+        let gate = memory.gate().cloned();
+        let mut call = Call::new(group, memory, Some(Clock::new(op.deadline, None)));
+        call.ledger.traced = trace::may_be_on().then(|| Traced::collective(group, op, true));
+        self.queue.issue((op.clone(), call));
+        op.deadline.inspect(|&at| self.engine.set_alarm(at));
+        if let Some(gate) = gate {
+            let stream = Arc::downgrade(self);
+            gate.on_ready(move |_| _ = stream.upgrade().map(|stream| stream.advance(false)));
+        }
+        self.advance(true);
+        if group.needs_polling() {
+            group.team.host.ring(group.team.host.rank);
+        }
+    }
+
+    /// The same for a send or a receive, for which so many `waiters` are waiting from the start.
+    pub(crate) fn start_transfer(
+        &self,
+        ticket: Ticket,
+        transfer: Transfer,
+        memory: Held,
+        waiters: u32,
+    ) {
+        let (group, engine, route) = (&self.group, &self.engine, &transfer.route);
+        if let Err(cause) = group.check_open() {
+            return memory.finish(Err(cause));
+        }
+        group.team.count_transfers(1);
+        self.ensure_progress(None);
+        let gate = memory.gate().cloned();
+        let mut call = Call::new(
+            group,
+            memory,
+            Some(Clock::new(route.deadline, route.wait_limit)),
+        );
+        call.ledger.traced = trace::may_be_on().then(|| Traced::transfer(group, &transfer, true));
+        engine
+            .mail
+            .issue(Request::Transfer(ticket, transfer, call, waiters));
+        if let Some(gate) = gate {
+            let engine = Arc::downgrade(engine);
+            gate.on_ready(move |_| {
+                _ = engine
+                    .upgrade()
+                    .map(|engine| engine.request(Request::Opened(ticket), false))
+            });
+        }
+        engine.advance(true);
+        if group.remote.is_some() && group.job.endpoint().is_polled() {
+            group.team.host.ring(group.team.host.rank);
+        }
+    }
+
+    fn ensure_progress(&self, stream: Option<&Arc<Self>>) {
+        if let Err(cause) = self.engine.attend_to(stream) {
+            self.fail(self.group.own_fault(cause));
+        }
+    }
+
+    /// Ends the group with `cause`, unless it has ended.
+    pub(crate) fn fail(&self, cause: Error) {
+        if !self.group.team.host.home.is_elsewhere() {
+            let mut pass = Pass::new(true);
+            self.group.fail(cause, &mut pass);
+            self.engine.run_errands(&mut pass);
+        }
+    }
+
+    /// Takes no more calls, and tells the others once those already issued are out of the way.
+    pub(crate) fn leave(&self, cause: &Error) {
+        let (group, host) = (&self.group, &self.group.team.host);
+        if host.home.is_elsewhere() {
+            return;
+        }
+        trace::flush();
+        group.leave(cause, || {
+            // A call that ends after this sees that the rank is leaving, or its end is seen here.
             fence(SeqCst);
-            if link.leaving().is_some() {
-                link.ring(link.rank);
-                words.signal.notify();
+            self.advance(true);
+            self.engine.request(Request::Leave(group.clone()), true);
+        });
+        self.engine.forget_if_idle(self);
+        host.words().signal.notify();
+    }
+
+    /// Does all that can be done without waiting. Returns whether data is streaming.
+    fn advance(&self, light: bool) -> bool {
+        let mut pass = Pass::new(light);
+        self.step(&mut pass);
+        self.engine.run_errands(&mut pass);
+        pass.streamed
+    }
+
+    /// Advances the queue, or has the baton's holder do so.
+    fn step(&self, pass: &mut Pass) {
+        loop {
+            let mut results = Results::default();
+            if let Some(mut holder) = self.queue.baton.take_or_mark() {
+                let ((queue, arrivals), is_leaving) =
+                    (&mut *holder, self.group.leaving().is_some());
+                std::mem::swap(arrivals, &mut self.queue.issued.lock());
+                arrivals
+                    .drain(..)
+                    .for_each(|(op, call)| queue.admit(op, call));
+                queue.step(&self.group, is_leaving, pass, &mut results);
+                results.again |= holder.release(results.finished.len());
+            } else if let Some(cause) = self.group.failure() {
+                // The holder may be a blocking call further up this very stack.
+                let issued = take(&mut *self.queue.issued.lock());
+                self.queue.baton.withdraw(issued.len());
+                issued
+                    .into_iter()
+                    .for_each(|(_, call)| results.finish(call, Err(cause.clone())));
+            }
+            let again = results.again;
+            self.engine.settle(results, pass, Some(self));
+            if !again {
+                return;
             }
         }
     }

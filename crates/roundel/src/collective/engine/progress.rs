@@ -1,120 +1,197 @@
-//! The thread that does a rank's heavy background steps and keeps its background deadlines.
+//! The thread that does a rank's heavy background steps, keeps its deadlines and empties its inbox.
 //!
-//! It starts with the rank's first asynchronous call and is parked nearly always. Light steps are
-//! done by whichever thread makes them possible, and an alarm that is already set early enough is
-//! left alone, so a steady stream of small calls never wakes it.
+//! One serves all the rank's groups, and is parked nearly always. Light steps are done by whichever
+//! thread makes them possible, and an alarm that is already set early enough is left alone, so a steady
+//! stream of small calls never wakes it. Among threads it starts with the first asynchronous call.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use super::{Drive, Effort, Engine};
-use crate::collective::blame::Blame;
-use crate::collective::link::Topic;
+use foldhash::HashMap;
+
+use super::{Engine, Stream, queue};
+use crate::Result;
+use crate::collective::group::spawn;
+use crate::collective::memory::Pass;
+use crate::collective::pending::Results;
+use crate::network::Counted;
 use crate::task::Token;
 use crate::wait::{Wait, back_off};
-use crate::{Error, Result};
 
 #[derive(Default)]
-pub(super) struct Progress {
-    running: bool,
+pub(super) struct Background {
+    is_running: bool,
     alarm: Option<Instant>,
+    /// The streams that have background calls, or had since the thread last looked.
+    busy: HashMap<u64, Arc<Stream>>,
 }
 
-impl Engine {
-    /// Call this after counting a background job, so that the thread does not end before the job.
-    pub(super) fn ensure_progress_thread(self: &Arc<Self>) -> Result<()> {
-        let mut progress = self.progress.lock();
-        if !progress.running {
-            let engine = self.clone();
-            std::thread::Builder::new()
-                .name(format!("roundel-rank-{}", self.link.seat.rank))
-                .spawn(move || engine.make_progress())
-                .map_err(|cause| Error::from(cause).context("cannot start a progress thread"))?;
-            progress.running = true;
-        }
-        Ok(())
-    }
-
-    /// Has the thread look at the background jobs no later than `at`.
-    pub(super) fn set_alarm(&self, at: Instant) {
-        let mut progress = self.progress.lock();
-        if progress.alarm.is_none_or(|alarm| at < alarm) {
-            progress.alarm = Some(at);
-            drop(progress);
-            self.link.ring(self.link.rank);
-        }
-    }
-
-    /// Does the thread's light steps in its place, until `token` resolves or for `limit`.
-    ///
-    /// Others leave the thread asleep only while this one spins, and not while it takes a step,
-    /// which may run a callback that blocks. So a step always follows the spinning.
-    pub(in crate::collective) fn hasten(&self, token: &Token, limit: Duration) {
-        if token.is_resolved() || self.link.home.is_elsewhere() || self.link.shares_cores {
-            return;
-        }
-        let (words, began, mut spins) = (self.link.words(), Instant::now(), 0);
-        let goes_on = || !token.is_resolved() && began.elapsed() < limit;
-        loop {
-            for topic in Topic::ALL {
-                if words.background[topic as usize].load(Relaxed) != 0 {
-                    self.advance(topic, Effort::Light);
-                }
-            }
-            if !goes_on() {
-                return;
-            }
-            words
-                .stand_in
-                .wait(|| goes_on().then(|| back_off(&mut spins)).is_some());
-        }
+impl Stream {
+    fn is_busy(&self) -> bool {
+        self.group.team.has_background(self.group.team.rank)
     }
 
     /// A blocking collective holds the baton while it waits, so the calls that other threads start
     /// meanwhile are in no queue that would keep their deadlines.
     fn keep_time_of_issued(&self) {
-        let (link, mut drive) = (&self.link, Drive::new(Effort::Light));
-        self.collectives.for_each_issued(|job| {
-            if job.deadline().is_some() {
-                job.inspect(link, &mut drive, || Blame::round(link));
+        let (mut pass, mut results) = (Pass::new(true), Results::default());
+        for (_, call) in self.queue.issued.lock().iter_mut() {
+            if let Some(clock) = call
+                .ledger
+                .clock
+                .as_mut()
+                .filter(|clock| clock.own_deadline.is_some())
+            {
+                queue::inspect(clock, Instant::now(), &self.group, &mut pass, &mut results);
             }
-        });
-        self.settle(Topic::Collectives, &mut drive);
-        self.run_errands(&mut drive);
+        }
+        self.engine.settle(results, &mut pass, Some(self));
+        self.engine.run_errands(&mut pass);
+    }
+
+    /// Does the progress thread's light steps in its place, until `token` resolves or for `limit`.
+    ///
+    /// Others leave that thread asleep only while this one spins, and not while it takes a step, which may
+    /// run a callback that blocks. So a step always follows the spinning.
+    pub(crate) fn hasten(&self, token: &Token, limit: Duration) {
+        let (engine, host) = (&self.engine, &self.group.team.host);
+        if token.is_resolved() || host.home.is_elsewhere() || host.shares_cores {
+            return;
+        }
+        let (began, mut spins) = (Instant::now(), 0);
+        let goes_on = || !token.is_resolved() && began.elapsed() < limit;
+        loop {
+            engine
+                .busy_streams()
+                .iter()
+                .for_each(|stream| _ = stream.advance(true));
+            if host.words().background.load(Relaxed) != 0 {
+                engine.advance(true);
+            }
+            if !goes_on() {
+                return;
+            }
+            (host.words().stand_in).wait(|| goes_on().then(|| back_off(&mut spins)).is_some());
+        }
+    }
+}
+
+impl Engine {
+    /// Call this after counting a background call, so that the thread does not end before the call.
+    pub(super) fn attend_to(self: &Arc<Self>, stream: Option<&Arc<Stream>>) -> Result<()> {
+        let mut background = self.background.lock();
+        if let Some(stream) = stream {
+            background
+                .busy
+                .entry(stream.group.id)
+                .or_insert_with(|| stream.clone());
+        }
+        if !background.is_running {
+            let engine = self.clone();
+            spawn(
+                format!("roundel-rank-{}", self.job.rank.index()),
+                move || engine.make_progress(),
+            )?;
+            background.is_running = true;
+        }
+        Ok(())
+    }
+
+    pub(super) fn busy_stream(&self, group: u64) -> Option<Arc<Stream>> {
+        self.background.lock().busy.get(&group).cloned()
+    }
+
+    fn busy_streams(&self) -> smallvec::SmallVec<[Arc<Stream>; 4]> {
+        self.background
+            .lock()
+            .busy
+            .values()
+            .filter(|stream| stream.is_busy())
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn forget_if_idle(&self, stream: &Stream) {
+        let mut background = self.background.lock();
+        if !stream.is_busy() {
+            background.busy.remove(&stream.group.id);
+        }
+    }
+
+    /// Has the thread look at the background calls no later than `at`.
+    pub(super) fn set_alarm(&self, at: Instant) {
+        let mut background = self.background.lock();
+        if background.alarm.is_none_or(|alarm| at < alarm) {
+            background.alarm = Some(at);
+            drop(background);
+            self.job.host.ring(self.job.host.rank);
+        }
+    }
+
+    /// Polls the network until the thread is `rung`, if a background call needs that. The thread must
+    /// keep the result while it sleeps.
+    fn attend_network(
+        &self,
+        streams: &[Arc<Stream>],
+        rung: &mut dyn FnMut() -> Option<()>,
+    ) -> Option<Counted<'_>> {
+        let endpoint = &*self.job.network.as_ref()?.endpoint;
+        let has_transfers =
+            endpoint.is_polled() && self.job.host.words().background.load(Relaxed) != 0;
+        if !has_transfers
+            && !streams
+                .iter()
+                .any(|stream| stream.is_busy() && stream.group.needs_polling())
+        {
+            endpoint.hand_over();
+            return None;
+        }
+        endpoint.attend(rung).is_none().then(|| endpoint.expect())
     }
 
     fn make_progress(&self) {
-        let words = self.link.words();
+        let (host, words) = (&self.job.host, self.job.host.words());
         let rung = || (words.rung.load(Relaxed) != 0).then_some(());
         loop {
             words.rung.swap(0, Acquire);
-            self.progress
+            self.background
                 .lock()
                 .alarm
                 .take_if(|at| *at <= Instant::now());
-            let streamed = Topic::ALL.map(|topic| self.advance(topic, Effort::Full));
-            self.keep_time_of_issued();
-
-            let mut progress = self.progress.lock();
-            let idle = words.background.iter().all(|jobs| jobs.load(Relaxed) == 0);
-            if idle && self.link.leaving().is_some() {
-                *progress = Progress::default();
-                return;
+            let (streams, mut streamed) = (self.busy_streams(), self.advance(false));
+            for stream in &streams {
+                streamed |= stream.advance(false);
+                stream.keep_time_of_issued();
             }
-            let alarm = progress.alarm;
-            drop(progress);
-            let hosts = self.link.hosts.as_ref();
-            let _expecting = hosts.map(|hosts| hosts.attend(&self.link, &mut || rung()));
-            if streamed.contains(&true) {
-                let mut wait = Wait::new(alarm).crowded(self.link.shares_cores);
-                wait.until(&words.bell, rung);
+            let mut background = self.background.lock();
+            let idle: Vec<_> = background
+                .busy
+                .extract_if(|_, stream| !stream.is_busy())
+                .collect();
+            if background.busy.is_empty()
+                && words.background.load(Relaxed) == 0
+                && self.job.is_over()
+            {
+                (background.is_running, background.alarm) = (false, None);
+                return drop(background);
+            }
+            let alarm = background.alarm;
+            drop((background, idle));
+            let _expecting = self.attend_network(&streams, &mut || rung());
+            drop(streams);
+            if streamed {
+                Wait::new(alarm)
+                    .crowded(host.shares_cores)
+                    .until(&words.bell, rung);
             } else {
                 // Nothing is expected soon, and spinning would take a core from the caller's work.
                 let ticket = words.bell.mark();
                 if rung().is_none() {
-                    let left = alarm.map(|at| at.saturating_duration_since(Instant::now()));
-                    words.bell.sleep(ticket, left);
+                    words.bell.sleep(
+                        ticket,
+                        alarm.map(|at| at.saturating_duration_since(Instant::now())),
+                    );
                 }
             }
         }

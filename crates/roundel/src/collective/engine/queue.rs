@@ -1,115 +1,136 @@
-//! A rank's queued collectives, which run one after another in the order they were issued.
+//! A group's queued collectives, which run one after another in the order they were issued.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::drive::Drive;
-use super::job::Job;
-use super::lane::Work;
-use crate::collective::blame::Blame;
-use crate::collective::call::{Across, Call};
-use crate::collective::link::{Gone, Link};
-use crate::collective::mail::Received;
-use crate::collective::op::Op;
+use crate::collective::algorithm::Running;
+use crate::collective::group::Group;
+use crate::collective::memory::{Gone, Pass, Rounds};
+use crate::collective::op::{Op, Received};
+use crate::collective::pending::{Call, Clock, Due, Ledger, Results};
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a call on one host allocates nothing"
-)]
-enum Running {
-    OnHost(Call),
-    Across(Across),
-}
-
-impl Running {
-    #[inline(always)]
-    fn poll(&mut self, link: &Link, drive: &mut Drive) -> Option<crate::Result<()>> {
-        match self {
-            Self::OnHost(call) => call.poll(link, drive),
-            Self::Across(call) => call.poll(link, drive),
-        }
-    }
-}
-
-#[derive(Default)]
 pub(super) struct Queue {
-    running: Option<(Running, Job)>,
-    waiting: VecDeque<(Op, Job)>,
-    /// How many jobs have stopped waiting, which is also the number of the first that still does.
+    /// The running call has them, if there is one.
+    pub(super) rounds: Option<Rounds>,
+    running: Option<Running>,
+    current: Option<(Op, Ledger)>,
+    waiting: VecDeque<(Op, Call)>,
+    /// How many calls have stopped waiting, which is also the number of the first that still does.
     started: usize,
-    /// The deadlines of waiting jobs, each with its number. A later job may be due sooner.
+    /// The deadlines of waiting calls, each with its number. A later call may be due sooner.
     deadlines: BTreeSet<(Instant, usize)>,
 }
 
+fn own_deadline(call: &Call) -> Option<Instant> {
+    call.ledger.clock.as_ref()?.own_deadline
+}
+
 impl Queue {
-    fn start_next(&mut self, link: &Link) {
-        let Some((op, mut job)) = self.waiting.pop_front_if(|(_, job)| !job.is_gated()) else {
-            return;
-        };
-        if let Some(deadline) = job.deadline() {
+    pub(super) fn new(rounds: Rounds) -> Self {
+        Self {
+            rounds: Some(rounds),
+            running: None,
+            current: None,
+            waiting: VecDeque::new(),
+            started: 0,
+            deadlines: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn admit(&mut self, op: Op, call: Call) {
+        let number = self.started + self.waiting.len();
+        (self.deadlines).extend(own_deadline(&call).map(|deadline| (deadline, number)));
+        self.waiting.push_back((op, call));
+    }
+
+    fn start_next(&mut self, group: &Arc<Group>) -> Option<()> {
+        let is_ready =
+            |(_, call): &mut (Op, Call)| self.rounds.is_some() && call.memory.gate().is_none();
+        let (op, mut call) = self.waiting.pop_front_if(is_ready)?;
+        if let Some(deadline) = own_deadline(&call) {
             self.deadlines.remove(&(deadline, self.started));
         }
         self.started += 1;
-        let operands = job.memory.open();
-        // SAFETY: the job keeps its memory until it is finished, which is after the call's result.
-        // Only the holder of the lane's baton gets here, and only when no call is running.
-        let call = unsafe {
-            if link.hosts.is_some() {
-                Running::Across(Across::new(link, &op, operands))
-            } else {
-                let mut call = Call::new();
-                call.prepare(link, &op, operands.as_ref().map_err(Clone::clone));
-                Running::OnHost(call)
-            }
-        };
-        self.running = Some((call, job));
+        if call.ledger.traced.is_some() {
+            drop(call.open());
+        }
+        self.running = Some(Running::new(group, self.rounds.take()?, &op, call.memory));
+        self.current = Some((op, call.ledger));
+        Some(())
     }
 
-    fn keep_time(&mut self, link: &Link, drive: &mut Drive) {
-        if let Some((_, job)) = &mut self.running {
-            job.record(link, drive, None);
-            job.inspect(link, drive, || Blame::round(link));
+    /// Does what can be done without waiting. If the rank `is_leaving`, every call has been admitted.
+    pub(super) fn step(
+        &mut self,
+        group: &Arc<Group>,
+        is_leaving: bool,
+        pass: &mut Pass,
+        results: &mut Results,
+    ) {
+        self.start_next(group);
+        let ended = self.current.as_mut().and_then(|(op, ledger)| {
+            let mut poll = || Running::poll(&mut self.running, group, op, pass);
+            match &mut ledger.traced {
+                Some(traced) => traced.poll(group, poll),
+                None => poll(),
+            }
+        });
+        if let Some((rounds, memory, outcome)) = ended
+            && let Some((_, ledger)) = self.current.take()
+        {
+            self.rounds = Some(rounds);
+            results.finish(Call { memory, ledger }, outcome.map(|()| Received::NOTHING));
+            // The next call waits until this one's result has been handed over.
+            results.again |= !self.waiting.is_empty();
+        } else if let Some(cause) = group.failure() {
+            self.deadlines.clear();
+            (self.waiting.drain(..)).for_each(|(_, call)| results.finish(call, Err(cause.clone())));
+        } else if !pass.deferred {
+            self.keep_time(group, pass, results);
         }
-        if let Some(&(_, number)) = self.deadlines.first() {
-            let (_, job) = &mut self.waiting[number - self.started];
-            job.inspect(link, drive, || Blame::round(link));
+        if is_leaving && self.current.is_none() && self.waiting.is_empty() {
+            group.announce(Gone::Collectives as u32, pass);
+        }
+    }
+
+    fn keep_time(&mut self, group: &Arc<Group>, pass: &mut Pass, results: &mut Results) {
+        if let Some((
+            _,
+            Ledger {
+                clock: Some(clock),
+                thread,
+                ..
+            },
+        )) = &mut self.current
+        {
+            let now = Instant::now();
+            clock.record(now, group.sequence(), *thread, || group.record(None));
+            inspect(clock, now, group, pass, results);
+        }
+        if let Some(&(_, number)) = self.deadlines.first()
+            && let Some(clock) = &mut self.waiting[number - self.started].1.ledger.clock
+        {
+            inspect(clock, Instant::now(), group, pass, results);
         }
     }
 }
 
-impl Work for Queue {
-    type Request = Op;
-
-    fn admit(&mut self, op: Op, job: Job, _: &Link, _: &mut Drive) {
-        let number = self.started + self.waiting.len();
-        (self.deadlines).extend(job.deadline().map(|deadline| (deadline, number)));
-        self.waiting.push_back((op, job));
+/// For a collective that cannot go on: warns or ends the group when that is due, and sets the alarm.
+pub(super) fn inspect(
+    clock: &mut Clock,
+    now: Instant,
+    group: &Arc<Group>,
+    pass: &mut Pass,
+    results: &mut Results,
+) {
+    clock.start(now, &group.policy);
+    match clock.check(now) {
+        Some(Due::Deadline(waited)) => {
+            return drop(group.fail(group.blame(None).timeout(waited), pass));
+        }
+        Some(Due::Warning(waited)) => results.warn(group, group.blame(None), waited),
+        None => {}
     }
-
-    fn step(&mut self, leaving: bool, link: &Link, drive: &mut Drive) {
-        if self.running.is_none() {
-            self.start_next(link);
-        }
-        let result = (self.running.as_mut()).and_then(|(call, job)| match job.traced() {
-            Some(traced) => traced.poll(link, drive, |drive| call.poll(link, drive)),
-            None => call.poll(link, drive),
-        });
-        if let Some(result) = result
-            && let Some((_, job)) = self.running.take()
-        {
-            drive.finish(job, result.map(|()| Received::NOTHING));
-            // The next call waits until this one's result has been handed over.
-            drive.again |= !self.waiting.is_empty();
-        } else if let Some(cause) = link.failure() {
-            self.deadlines.clear();
-            for (_, job) in self.waiting.drain(..) {
-                drive.finish(job, Err(cause.clone()));
-            }
-        } else {
-            self.keep_time(link, drive);
-        }
-        if leaving && self.running.is_none() && self.waiting.is_empty() {
-            link.announce(Gone::Collectives, drive);
-        }
-    }
+    results.wake_at(clock.next());
 }

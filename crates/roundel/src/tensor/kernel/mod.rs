@@ -72,6 +72,11 @@ impl Kernel {
         KERNELS[dtype as usize][reduce as usize].ok_or_else(|| unsupported(dtype, reduce))
     }
 
+    #[cfg(not(roundel_loom))]
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     /// Folds `count` elements of the `sources`, in order, and writes them to all `outputs`, in one
     /// pass. Elements are in the host's form, and need no alignment.
     ///

@@ -10,6 +10,7 @@ use super::{DType, F8E4M3FN, F8E5M2, Kernel, Reduce, bf16, f16};
 use crate::Result;
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use smallvec::SmallVec;
 
 /// Wide values are finished this many bytes at a time, on the stack.
 const BATCH_BYTES: usize = 4096;
@@ -49,9 +50,9 @@ impl Partial {
         })
     }
 
-    /// The type of the values between the stages, and how to fold them.
-    pub(crate) fn reduction(self) -> (DType, Reduce) {
-        (self.kernel.dtype, self.kernel.reduce)
+    /// Folds the values between the stages.
+    pub(crate) fn kernel(self) -> Kernel {
+        self.kernel
     }
 
     pub(crate) fn widens(self) -> bool {
@@ -67,22 +68,9 @@ impl Partial {
         wide_bytes / self.growth / self.dtype.host_bytes() * self.dtype.host_bytes()
     }
 
-    /// Converts `bytes` of elements to the values that the first stage folds.
-    ///
-    /// # Safety
-    /// `from` must be readable for `bytes` and `into` writable for their [`Self::wide_bytes`], apart
-    /// and with no other thread writing either. Neither needs alignment.
-    pub(crate) unsafe fn widen(self, from: *const u8, into: *mut u8, bytes: usize) {
-        if bytes == 0 {
-            return;
-        }
-        // SAFETY: the caller's promise is the same.
-        let (from, into) = unsafe {
-            (
-                std::slice::from_raw_parts(from, bytes),
-                std::slice::from_raw_parts_mut(into, self.wide_bytes(bytes)),
-            )
-        };
+    /// Converts elements to the values that the first stage folds.
+    pub(crate) fn widen(self, from: &[u8], into: &mut [u8]) {
+        assert_eq!(into.len(), self.wide_bytes(from.len()));
         let halves = |value: i128| [(value >> 32) as i64, i64::from(value as u32)];
         let (spare, signed) = (64 - self.dtype.bits().min(64), self.is_signed());
         let extend = |bits: u64| match signed {
@@ -106,37 +94,28 @@ impl Partial {
         }
     }
 
-    /// Folds `wide_bytes` of the values at each of `sources`, for a later stage.
-    ///
-    /// # Safety
-    /// As for [`Kernel::fold`].
-    pub(crate) unsafe fn combine(self, sources: &[*const u8], into: *mut u8, wide_bytes: usize) {
-        let count = wide_bytes / self.kernel.dtype.host_bytes();
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.kernel.fold(sources, &[into], count) };
+    /// Folds the values in `sources`, for a later stage.
+    pub(crate) fn combine(self, sources: &[&[u8]], into: &mut [u8]) {
+        assert!(!sources.is_empty() && sources.iter().all(|source| source.len() == into.len()));
+        let sources: SmallVec<[_; 16]> = sources.iter().map(|source| source.as_ptr()).collect();
+        let count = into.len() / self.kernel.dtype.host_bytes();
+        // SAFETY: the slices are borrowed, and each has that many elements.
+        unsafe { self.kernel.fold(&sources, &[into.as_mut_ptr()], count) };
     }
 
-    /// The last stage: folds the values at `sources` to `bytes` of elements.
-    ///
-    /// # Safety
-    /// As for [`Kernel::fold`], with each source readable for the [`Self::wide_bytes`] of `bytes`.
-    pub(crate) unsafe fn finish(self, sources: &[*const u8], into: *mut u8, bytes: usize) {
+    /// The last stage: folds the values in `sources` to elements.
+    pub(crate) fn finish(self, sources: &[&[u8]], into: &mut [u8]) {
         if !self.widens() && self.reduce != Reduce::Average {
-            // SAFETY: the caller's promise is the same.
-            return unsafe { self.combine(sources, into, bytes) };
+            return self.combine(sources, into);
         }
-        let (mut sources, mut batch) = (sources.to_vec(), [0; BATCH_BYTES]);
-        let (most, _mode) = (self.narrow_bytes(BATCH_BYTES), Standard::enter());
-        for start in (0..bytes).step_by(most) {
-            let len = most.min(bytes - start);
-            let totals = &mut batch[..self.wide_bytes(len)];
-            // SAFETY: these parts are within the memory that the caller vouches for.
-            let into = unsafe {
-                self.combine(&sources, totals.as_mut_ptr(), totals.len());
-                std::slice::from_raw_parts_mut(into.add(start), len)
-            };
+        let (mut batch, _mode) = ([0; BATCH_BYTES], Standard::enter());
+        for (index, into) in into.chunks_mut(self.narrow_bytes(BATCH_BYTES)).enumerate() {
+            let totals = &mut batch[..self.wide_bytes(into.len())];
+            let parts = sources
+                .iter()
+                .map(|source| &source[index * BATCH_BYTES..][..totals.len()]);
+            self.combine(&parts.collect::<SmallVec<[_; 16]>>(), totals);
             self.narrow(totals, into);
-            (sources.iter_mut()).for_each(|at| *at = at.wrapping_add(totals.len()));
         }
     }
 

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Kind, Place, Record};
 
 /// Raise this with any change to the layout, or to the meaning of a field.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"roundel\0";
 
 /// The header takes the room of one slot too.
@@ -106,6 +106,7 @@ impl Slot {
             place.between_hosts,
             record.any,
             record.background,
+            record.unawaited,
         ];
         let mut slot = Self {
             checksum: 0,
@@ -165,6 +166,7 @@ impl Slot {
             awaited,
             any: flag(2),
             background: flag(3),
+            unawaited: flag(4),
             thread: self.thread,
             thread_name: unpadded(&self.thread_name),
             since: Duration::from_nanos(self.since),

@@ -64,6 +64,8 @@ pub(crate) struct Record {
     pub(crate) any: bool,
     /// Whether it is an asynchronous call, which `thread` issued and may not be waiting for.
     pub(crate) background: bool,
+    /// Whether it is such a call that nobody is waiting for, as far as is known.
+    pub(crate) unawaited: bool,
     /// For a member, the thread that runs the rank's program, or zero.
     pub(crate) thread: u32,
     pub(crate) thread_name: String,
@@ -86,6 +88,7 @@ impl Record {
             awaited: Vec::new(),
             any: false,
             background: false,
+            unawaited: false,
             thread: 0,
             thread_name: String::new(),
             since: Duration::ZERO,

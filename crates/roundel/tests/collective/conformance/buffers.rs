@@ -226,3 +226,35 @@ pub(crate) fn a_received_buffer_has_the_senders_data_or_error(world: &dyn World)
         assert_error(&failure(&short), Mismatch, &[0], "found 1 elements");
     });
 }
+
+pub(crate) fn buffers_of_other_shapes_disagree(world: &dyn World) {
+    world.run(2, |comm| {
+        let (_pool, device) = device();
+        let (input, writer) = device
+            .allocate(shape(["i32[2,3]", "i32[3,2]"][comm.rank()]))
+            .unwrap();
+        writer.finish();
+        let error = failure(&comm.all_reduce_buffer(input, Reduce::Sum).unwrap());
+        assert_error(
+            &error,
+            roundel::ErrorKind::Mismatch,
+            &[0, 1],
+            "in the shape (3, 2)",
+        );
+    });
+}
+
+pub(crate) fn a_received_buffer_that_is_dropped_takes_no_message(world: &dyn World) {
+    world.run(2, |comm| {
+        let (_pool, device) = device();
+        if comm.rank() == 0 {
+            drop(comm.receive_buffer(1, &device, shape("i32[1]")).unwrap());
+        }
+        comm.barrier().unwrap();
+        let mut data = [7];
+        match comm.rank() {
+            0 => assert_eq!(comm.receive(1, &mut data).unwrap().count, 1),
+            _ => comm.send(0, &data).unwrap(),
+        }
+    });
+}

@@ -192,7 +192,14 @@ pub(crate) fn memory_is_left_alone_once_a_call_has_given_up(world: &dyn World) {
             let route = |rank| Route::rank(rank).deadline(deadline);
             let (outcome, expected) = match (turn % 4, rank) {
                 (0, _) => (group.run_in_place(&op, &mut data), &sum),
-                (1, 0) => (group.receive(route(1), &mut data).map(drop), &sent),
+                (1, 0) => {
+                    let outcome = group.receive(route(1), &mut data).map(drop);
+                    // It has failed alone, and the send would go on waiting.
+                    (
+                        outcome.inspect_err(|cause| group.abort(cause.clone())),
+                        &sent,
+                    )
+                }
                 (1, 1) => (group.send(route(0), &data), &input),
                 (1, _) => (Ok(()), &input),
                 (form, _) => {

@@ -8,6 +8,7 @@ pub(crate) mod buffers;
 pub(crate) mod failures;
 pub(crate) mod groups;
 pub(crate) mod messages;
+pub(crate) mod receives;
 pub(crate) mod refusals;
 pub(crate) mod results;
 
@@ -50,6 +51,7 @@ macro_rules! conformance_suite {
             an_unsupported_reduction_fails_on_every_rank
             a_rank_can_refuse_with_a_cause_of_its_own
             uneven_counts_that_differ_fail_all
+            ranks_compare_their_dimensions_and_labels
         );
         conformance_suite!($world, failures:
             a_timeout_names_the_missing_ranks_and_ends_the_group
@@ -91,11 +93,30 @@ macro_rules! conformance_suite {
             a_deadline_ends_a_call_that_waits_for_its_input
             packed_buffers_are_reduced_and_joined_by_element
             a_received_buffer_has_the_senders_data_or_error
+            buffers_of_other_shapes_disagree
+            a_received_buffer_that_is_dropped_takes_no_message
         );
         conformance_suite!($world, groups:
             a_split_orders_ranks_by_key
             a_sub_group_outlives_its_parent
             an_abort_reaches_sub_groups
+            members_alone_make_a_group_in_their_order
+            each_name_is_a_stream_of_its_own
+            the_same_group_can_be_made_again_and_again
+            a_bad_list_of_members_is_refused
+            a_member_that_never_comes_is_named
+            an_abort_reaches_a_group_that_is_being_made
+            messages_name_the_ranks_of_the_job
+        );
+        conformance_suite!($world, receives:
+            a_receive_that_is_cancelled_or_dropped_takes_no_message
+            an_await_that_is_given_up_loses_no_message
+            a_message_survives_any_number_of_receives_that_give_up
+            a_receive_with_a_deadline_of_its_own_fails_alone
+            the_limit_of_a_receive_counts_only_while_it_is_waited_for
+            ranks_can_each_send_much_before_they_receive
+            many_waiting_receives_warn_once_and_of_no_cycle
+            a_message_and_its_receive_compare_their_labels
         );
     };
     ($world:expr, $area:ident: $($test:ident)+) => {$(

@@ -165,3 +165,84 @@ pub(crate) fn a_rank_can_refuse_with_a_cause_of_its_own(world: &dyn World) {
         comm.barrier().unwrap();
     });
 }
+
+pub(crate) fn ranks_compare_their_dimensions_and_labels(world: &dyn World) {
+    world.run(3, |comm| {
+        let (sum, rank) = (Op::all_reduce(Reduce::Sum), comm.rank());
+        for len in [6, 120_000] {
+            let (usual, transposed) = ([2, len / 2], [len / 2, 2]);
+            let error = refused(
+                &comm,
+                sum.clone()
+                    .dims(if rank == 1 { &transposed } else { &usual }),
+                len,
+                len,
+            );
+            let text = format!(
+                "rank 1 asked for all-reduce (sum) of u8[{len}] in the shape ({}, 2)",
+                len / 2
+            );
+            assert_error(&error, Mismatch, &[1], &text);
+
+            // A flat array fits both of the others, which still do not fit each other.
+            let error = refused(
+                &comm,
+                sum.clone().dims([&[len][..], &usual, &transposed][rank]),
+                len,
+                len,
+            );
+            assert_error(&error, Mismatch, &[1, 2], "the ranks disagree");
+
+            let op = sum
+                .clone()
+                .dims([&[len, 1][..], &usual, &[1, 2, 1, len / 2]][rank]);
+            let mut data = vec![1u8; len];
+            comm.run_in_place(&op, &mut data).unwrap();
+            assert!(data == vec![3; len]);
+
+            let label = |text: &str| {
+                sum.clone()
+                    .label(&text.repeat(if len == 6 { 1 } else { 100 }))
+            };
+            let error = refused(
+                &comm,
+                if rank == 2 {
+                    label("{b, c}")
+                } else {
+                    label("{a, b}")
+                },
+                len,
+                len,
+            );
+            assert_error(&error, Mismatch, &[2], "as {b, c}");
+            let error = refused(
+                &comm,
+                if rank == 0 {
+                    sum.clone()
+                } else {
+                    label("e4m3")
+                },
+                len,
+                len,
+            );
+            assert_error(&error, Mismatch, &[0], "as e4m3");
+            comm.run_in_place(&label("same"), &mut data).unwrap();
+        }
+        let gather = Op::all_gather().receive_counts([6, 12, 18]);
+        let mut output = [0u8; 36];
+        comm.run(
+            &gather.clone().dims(&[rank + 1, 6]),
+            &vec![1; 6 * (rank + 1)],
+            &mut output,
+        )
+        .unwrap();
+        let row = if rank == 0 { [3, 2] } else { [2, 3] };
+        let error = refused(
+            &comm,
+            gather.dims(&[rank + 1, row[0], row[1]]),
+            6 * (rank + 1),
+            36,
+        );
+        assert_error(&error, Mismatch, &[0], "in the shape (1, 3, 2)");
+    });
+}

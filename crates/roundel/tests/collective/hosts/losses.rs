@@ -143,23 +143,24 @@ fn an_exit_with_calls_unfinished_ends_the_group() {
     });
 }
 
-/// Far more than the window of credit goes to a rank that takes none of it at first.
+/// Far more than a rank holds goes to one that takes none of it at first.
 #[test]
-fn a_sender_waits_for_a_rank_that_takes_no_mail() {
-    const MESSAGES: usize = 1000;
+fn a_sender_waits_for_a_rank_that_receives_nothing() {
+    const MESSAGES: u64 = 3000;
     on_three_hosts(|comm, processes, meet| {
         let send = |turn| comm.start_send(2, vec![turn; 4000]);
-        let sends: Vec<_> = (0..MESSAGES as u64)
+        let sends: Vec<_> = (0..MESSAGES)
             .filter(|_| comm.rank() == 0)
             .map(send)
             .collect();
+        sends
+            .iter()
+            .take(2000)
+            .for_each(|send| send.token().wait().unwrap());
         let sent = processes[0].bytes_sent.load(SeqCst);
         meet();
-        assert!(
-            comm.rank() != 0 || (8 << 20..13 << 20).contains(&sent),
-            "{sent} bytes"
-        );
-        for turn in (0..MESSAGES as u64).filter(|_| comm.rank() == 2) {
+        assert!(comm.rank() != 0 || sent < 78 << 20, "{sent} bytes");
+        for turn in (0..MESSAGES).filter(|_| comm.rank() == 2) {
             let mut data = vec![0u64; 4000];
             comm.receive(0, &mut data).unwrap();
             assert_eq!(data[3999], turn);
@@ -171,7 +172,7 @@ fn a_sender_waits_for_a_rank_that_takes_no_mail() {
 }
 
 #[test]
-fn a_rank_that_waits_for_a_started_collective_takes_its_mail() {
+fn a_rank_that_waits_for_a_started_collective_takes_its_messages() {
     Hosts::new(|rank| rank, Mode::Immediate).watch(2, patient(), |comm, _| {
         if comm.rank() == 0 {
             (0..3000).for_each(|_| comm.send(1, &[0u64; 1000]).unwrap());
@@ -188,7 +189,9 @@ fn a_busy_rank_does_not_take_a_late_one_for_lost() {
     Hosts::new(|rank| rank, Mode::Polled).watch(2, patient(), |comm, _| {
         let error = (comm.rank() == 0).then(|| {
             let late = comm.start_receive(Route::rank(1).tag(1).deadline(soon()), [0]);
-            while comm.send(0, &[0]).and(comm.receive(0, &mut [0])).is_ok() {}
+            while !late.token().is_resolved() {
+                comm.send(0, &[0]).and(comm.receive(0, &mut [0])).unwrap();
+            }
             late.wait().unwrap_err().error
         });
         barrier.wait();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier, Mutex, OnceLock};
 
 use roundel::__private::network::{Activity, Network, Packet, Port};
 use roundel::__private::prelude::*;
-use roundel::collective::Communicator;
+use roundel::collective::{Communicator, CommunicatorBuilder};
 use roundel::{Result, WaitPolicy};
 
 use crate::conformance::World;
@@ -29,6 +29,7 @@ pub(super) struct Process {
     /// While set, what it sends and is sent is lost.
     pub(super) cut: AtomicBool,
     pub(super) bytes_sent: AtomicUsize,
+    pub(super) packets_sent: AtomicUsize,
 }
 
 /// Gives any number that stands for a rank's host.
@@ -37,6 +38,7 @@ pub(super) type Placement = fn(usize) -> usize;
 pub(super) struct Hosts {
     place: Placement,
     mode: Mode,
+    pub(super) options: CommunicatorBuilder,
 }
 
 /// Where the ranks exchange a few bytes as they join.
@@ -74,6 +76,7 @@ impl Network for Wire {
     fn send(&self, to: usize, packet: Packet) -> Result<()> {
         let (own, peer) = (&self.processes[self.rank], &self.processes[to]);
         own.bytes_sent.fetch_add(packet.len(), SeqCst);
+        own.packets_sent.fetch_add(1, SeqCst);
         if own.cut.load(SeqCst) || peer.cut.load(SeqCst) {
             return Ok(());
         }
@@ -111,7 +114,11 @@ impl Network for Wire {
 
 impl Hosts {
     pub(super) fn new(place: Placement, mode: Mode) -> Self {
-        Self { place, mode }
+        Self {
+            place,
+            mode,
+            options: Communicator::builder(),
+        }
     }
 
     /// As [`World::run_with`], with every rank's end of the network at hand.
@@ -134,7 +141,7 @@ impl Hosts {
                     processes,
                 }) as Box<dyn Network>)
             };
-            let options = Communicator::builder().wait_policy(policy.clone());
+            let options = self.options.clone().wait_policy(policy.clone());
             let options = options.host_label((self.place)(rank) as u64);
             body(
                 options.join_hosts(rank, size, all_gather, connect).unwrap(),

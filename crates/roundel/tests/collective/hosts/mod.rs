@@ -1,5 +1,6 @@
 //! The suite across hosts, and what holds only there.
 
+mod counts;
 mod losses;
 mod memory;
 mod mpi;
@@ -9,7 +10,12 @@ mod status;
 use memory::{Hosts, Mode};
 
 mod alternating {
-    conformance_suite!(super::Hosts::new(|rank| rank % 2, super::Mode::Polled));
+    use roundel::__private::prelude::*;
+    conformance_suite!({
+        let mut hosts = super::Hosts::new(|rank| rank % 2, super::Mode::Polled);
+        hosts.options = hosts.options.fan_in(2);
+        hosts
+    });
 }
 
 mod each_alone {

@@ -44,10 +44,11 @@ fn a_death_reaches_every_kind_of_parked_wait_though_a_forked_child_lives() {
                 3 => comm.send(victim, &large).unwrap_err(),
                 4 => comm.start_receive(part.rank, [0]).wait().unwrap_err().error,
                 _ => {
-                    return assert_died(
-                        &reversed.broadcast(&mut large, 2).unwrap_err(),
-                        5 - victim,
+                    let (error, text) = (
+                        reversed.broadcast(&mut large, 2).unwrap_err(),
+                        format!("rank {victim} has died"),
                     );
+                    return assert_error(&error, Abandoned, &[5 - victim], &text);
                 }
             };
             assert_died(&error, victim);
@@ -72,6 +73,7 @@ fn a_group_without_the_dead_rank_goes_on() {
         let Some(others) = others else { return pause() };
         assert_died(&comm.barrier().unwrap_err(), 0);
         assert_works(&side_channel(&others));
+        assert_works(&comm.group(&[2, 1], "survivors").unwrap());
     };
     scene(play, |stage| {
         let ranks = stage.start_all(3);

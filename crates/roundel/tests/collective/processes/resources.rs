@@ -34,17 +34,16 @@ fn holdings() -> [usize; 3] {
 }
 
 #[test]
-fn a_group_takes_at_most_4_mib_a_rank_whatever_the_message() {
+fn a_job_takes_at_most_4_mib_a_rank_whatever_the_message() {
     ensemble(2, |part| {
         let comm = part.join();
-        let reserved = bytes_in("roundel-groups");
         let mut data = vec![1u8; 16 << 20];
         comm.all_reduce(&mut data, Reduce::Max).unwrap();
         match part.rank {
             0 => comm.send(1, &data).unwrap(),
             _ => drop(comm.receive(0, &mut data).unwrap()),
         }
-        assert_eq!(bytes_in("roundel-groups"), reserved);
+        let reserved = bytes_in("roundel-groups");
         assert!((1..=2 * (4 << 20)).contains(&reserved), "{reserved}");
         assert_eq!(bytes_in("roundel-heap"), 0);
     });
@@ -54,6 +53,9 @@ fn a_group_takes_at_most_4_mib_a_rank_whatever_the_message() {
 fn a_thousand_groups_leak_nothing() {
     ensemble(2, |part| {
         let comm = part.join();
+        // The heap of blocks is mapped at its first use.
+        let first = [[0, 1], [1, 0]].map(|members| comm.group(&members, "").unwrap());
+        first.iter().for_each(assert_works);
         let before = (holdings(), bytes_in("roundel-groups"));
         comm.barrier().unwrap();
         for turn in 0..1000 {
@@ -65,7 +67,70 @@ fn a_thousand_groups_leak_nothing() {
             assert_works(&group);
             sending.wait().unwrap();
         }
-        eventually(|| (holdings(), bytes_in("roundel-groups")) == before);
+        eventually(|| holdings() == before.0 && bytes_in("roundel-groups") <= before.1);
+    });
+}
+
+#[test]
+fn a_group_takes_at_most_64_kib_a_rank_and_no_thread_or_descriptor() {
+    const GROUPS: u64 = 200;
+    ensemble(3, |part| {
+        let (comm, mut data) = (part.join(), vec![1u8; 1 << 20]);
+        let private = || {
+            let status = fs::read_to_string("/proc/self/status").unwrap();
+            let kib = status
+                .split("RssAnon:")
+                .nth(1)
+                .unwrap()
+                .split_whitespace()
+                .next()
+                .unwrap();
+            kib.parse::<u64>().unwrap() << 10
+        };
+        let mut make = |number: u64| {
+            let group = comm.group(&[0, 1, 2], &number.to_string()).unwrap();
+            group.all_reduce(&mut data, Reduce::Max).unwrap();
+            group
+                .start_in_place(&roundel::collective::Op::barrier(), [0u8])
+                .wait()
+                .unwrap();
+            group.send((part.rank + 1) % 3, &[1]).unwrap();
+            group.receive((part.rank + 2) % 3, &mut [0]).unwrap();
+            group
+        };
+        let _first: Vec<_> = (GROUPS..GROUPS + 10).map(&mut make).collect();
+        let before = (holdings(), bytes_in("roundel-groups"), private());
+        let _groups: Vec<_> = (0..GROUPS).map(make).collect();
+        assert_eq!(holdings()[..2], before.0[..2]);
+        let shared = (bytes_in("roundel-groups") - before.1) / 3;
+        // A sanitizer's allocator keeps what has been freed.
+        let private = if cfg!(any(roundel_asan, roundel_tsan)) {
+            0
+        } else {
+            private().saturating_sub(before.2)
+        };
+        assert!(
+            (shared + private) / GROUPS <= 64 << 10,
+            "{shared} and {private} bytes"
+        );
+        comm.barrier().unwrap();
+    });
+}
+
+#[test]
+fn splitting_and_dropping_needs_no_longer_file() {
+    ensemble(2, |part| {
+        let (comm, mut data) = (part.join(), vec![1u8; 40_000]);
+        let churn = || {
+            for turn in 0..2000 {
+                let group = comm
+                    .split(Some(0), (turn % 2) * -(part.rank as i64))
+                    .unwrap()
+                    .unwrap();
+                group.all_reduce(&mut data, Reduce::Max).unwrap();
+            }
+        };
+        limited(Resource::Fsize, 16 << 20, churn);
     });
 }
 
@@ -180,12 +245,7 @@ fn too_little_memory_for_a_sub_group_is_an_error_on_every_rank() {
         let room = if part.rank == 1 { 100_000 } else { 1 << 30 };
         let split = || comm.split(Some(0), 0);
         let error = limited(Resource::As, address_space() + room, split).unwrap_err();
-        assert_error(
-            &error,
-            OutOfMemory,
-            &[1][..1 - part.rank],
-            "cannot map shared memory",
-        );
+        assert_error(&error, OutOfMemory, &[1], "cannot map shared memory");
     });
 }
 

@@ -138,7 +138,7 @@ fn a_rank_that_is_stopped_in_the_heap_ends_every_group_and_is_not_waited_for() {
                     pause();
                     // An abort would end the side group too.
                     let past = Route::rank(1).deadline(Instant::now());
-                    comm.receive(past, &mut [0]).unwrap_err();
+                    comm.send(past, &[0u8; 1 << 16]).unwrap_err();
                 });
             }
             comm.all_reduce(&mut data, Reduce::Sum).unwrap();

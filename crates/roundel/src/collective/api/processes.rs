@@ -1,0 +1,215 @@
+//! How processes become the ranks of a job, on one host or several.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::{Communicator, CommunicatorBuilder};
+use crate::collective::group::{Job, Network, Placement};
+use crate::collective::join::JobId;
+use crate::collective::join::handshake::{Joiner, Parts};
+use crate::collective::join::hosts::{AllGather, find_hosts, succeed_together};
+use crate::collective::join::launcher::Launch;
+use crate::collective::join::wire::Hello;
+use crate::collective::memory::Host;
+use crate::collective::memory::processes::layout_bytes;
+use crate::collective::op::{GroupRank, JobRank, LocalRank, rank};
+use crate::network::{self, Endpoint, Port, mpi};
+use crate::trace::{self, Event};
+use crate::{Error, ErrorKind, Result};
+
+/// How long the ranks of an MPI launcher try to join as one host. A rank that is merely later than this
+/// costs only the start of MPI.
+const TRYING: Duration = Duration::from_secs(3);
+
+/// A rank of a job, and where all its ranks are.
+pub(crate) struct Member {
+    pub(crate) job: JobId,
+    pub(crate) rank: GroupRank,
+    pub(crate) placement: Arc<Placement>,
+    pub(crate) network: Option<Network>,
+}
+
+impl Member {
+    /// `host` gives any number that stands for a rank's host.
+    pub(crate) fn new(
+        job: JobId,
+        rank: usize,
+        size: usize,
+        host: impl Fn(usize) -> usize,
+        network: Option<Network>,
+    ) -> Self {
+        let placement = Arc::new(Placement::new(JobRank::all(size).collect(), |rank| {
+            host(rank.index())
+        }));
+        Self {
+            job,
+            rank: GroupRank::new(rank),
+            placement,
+            network,
+        }
+    }
+
+    fn neighbours(&self) -> &[GroupRank] {
+        self.placement.ranks_on(self.placement.host_of(self.rank))
+    }
+}
+
+fn check_place(rank: usize, size: usize, most: usize) -> Result<()> {
+    if !(1..=most).contains(&size) {
+        return Err(Error::invalid(format!(
+            "expected 1 to {most} processes, found {size}"
+        )));
+    }
+    rank::check("rank", Some(rank), size)
+}
+
+impl CommunicatorBuilder {
+    /// `limit` can shorten the policy's.
+    pub(super) fn join_one_host(
+        &self,
+        job: JobId,
+        rank: usize,
+        size: usize,
+        limit: Option<Instant>,
+    ) -> Result<Communicator> {
+        check_place(rank, size, Communicator::MAX_PROCESSES)?;
+        self.meet(job, &Member::new(job, rank, size, |_| 0, None), limit)
+    }
+
+    /// Joins this host's part of a job that spans hosts.
+    pub(super) fn join_neighbours(&self, member: &Member) -> Result<Communicator> {
+        let here = member.neighbours();
+        let name = JobId::digest(format!("{} host {}", member.job, here[0].index()).as_bytes());
+        self.meet(name, member, None).map_err(|cause| {
+            let at_fault: Vec<_> = (cause.ranks().iter())
+                .filter_map(|&index| Some(here.get(index)?.index()))
+                .collect();
+            let among = rank::name(here.iter().map(|&rank| member.placement.member(rank)));
+            cause
+                .context(format_args!("among {among}, numbered from 0"))
+                .with_ranks(at_fault)
+        })
+    }
+
+    /// Meets the other processes of this host, under `name`.
+    fn meet(&self, name: JobId, member: &Member, limit: Option<Instant>) -> Result<Communicator> {
+        let (rank, size) = (
+            member.placement.index_of(member.rank).index(),
+            member.neighbours().len(),
+        );
+        check_place(rank, size, Communicator::MAX_PROCESSES)?;
+        // Before the ranks meet, so that none can end, and have its trace replaced, before another starts.
+        trace::name_process(member.rank.index());
+        let _span = trace::span(|| Event::new("collective", "join").number("ranks", size));
+        let (hello, enter) = (Hello::new(name, rank, size, layout_bytes()), |parts| {
+            self.enter_process(member, parts)
+        });
+        let joined = Joiner::new(hello, &self.policy, &enter, Communicator::fail).join(limit);
+        joined.map_err(|cause| cause.context(format_args!("rank {rank} cannot join job {name}")))
+    }
+
+    pub(crate) fn enter_process(&self, member: &Member, parts: Parts) -> Result<Communicator> {
+        let job_ranks = (member.neighbours().iter()).map(|&rank| member.placement.member(rank));
+        let rank = LocalRank::new(member.placement.index_of(member.rank).index());
+        let (host, block) = Host::of_process(
+            parts.files,
+            rank,
+            job_ranks.collect(),
+            parts.shares_cores,
+            self.settings,
+        )?;
+        let job = Job::new(
+            member.job.short() | 1,
+            member.placement.clone(),
+            host,
+            member.network.clone(),
+        );
+        job.watch(parts.processes, parts.door)?;
+        self.enter(job, block, Default::default())
+    }
+
+    /// Makes this process `rank` of `size`, which may be on any hosts, and waits until the others have
+    /// joined. Under `mpiexec`, [`from_env`](Self::from_env) does this with MPI.
+    ///
+    /// `all_gather` takes the same few bytes from each rank, and fills its second argument with those of
+    /// all, in rank order. It is called up to four times, and needs a time limit of its own.
+    ///
+    /// `connect` starts the engine. It is called on every rank if they turn out to be on several hosts.
+    /// Otherwise it is called on none, and the group is as from [`join`](Self::join).
+    pub(crate) fn join_hosts(
+        &self,
+        rank: usize,
+        size: usize,
+        mut all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+        connect: impl FnOnce(Port) -> Result<Box<dyn network::Network>>,
+    ) -> Result<Communicator> {
+        self.join_over(rank, size, &mut all_gather, || Endpoint::open(connect))
+    }
+
+    fn join_over(
+        &self,
+        rank: usize,
+        size: usize,
+        all_gather: AllGather,
+        open: impl FnOnce() -> Result<Arc<Endpoint>>,
+    ) -> Result<Communicator> {
+        check_place(rank, size, Communicator::MAX_ACROSS_HOSTS)?;
+        let failed =
+            |cause: Error| cause.context(format_args!("rank {rank} cannot join the hosts"));
+        let (job, leaders) = find_hosts(rank, size, self.host_label, all_gather).map_err(failed)?;
+        if leaders.iter().all(|&leader| leader == leaders[0]) {
+            return self.join(job, rank, size);
+        }
+        // A rank's neighbours would wait for it in vain if it had no engine.
+        let endpoint = succeed_together(open(), size, all_gather).map_err(failed)?;
+        let network = Network {
+            endpoint,
+            processes: (0..size as u32).collect(),
+        };
+        let joined = self.join_neighbours(&Member::new(
+            job,
+            rank,
+            size,
+            |rank| leaders[rank] as usize,
+            Some(network),
+        ));
+        // No rank may send before all can receive.
+        succeed_together(joined, size, all_gather).map_err(failed)
+    }
+
+    /// A job on one host needs no MPI library, and should not disturb a program's own. So the ranks first
+    /// try to join as processes of one host, and turn to MPI only if some do not appear.
+    pub(super) fn join_under_mpi(&self, job: JobId, launch: &Launch) -> Result<Communicator> {
+        // The exchanges of two threads' joins must not mix.
+        static TURN: Mutex<()> = Mutex::new(());
+        mpi::check_home()?;
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let &Launch { rank, size, .. } = launch;
+        let may_share_host = !launch.is_spread && size <= Communicator::MAX_PROCESSES;
+        if may_share_host && !mpi::is_running() {
+            let joined = self.join_one_host(job, rank, size, Some(Instant::now() + TRYING));
+            // A rank can give up just as the others succeed. Then they fail here, and all go on together.
+            match joined.and_then(|comm| comm.barrier().map(|()| comm)) {
+                Err(cause) if cause.kind() == ErrorKind::Timeout => {}
+                outcome => return outcome,
+            }
+        }
+        let failed = |cause: Error| cause.context(format_args!("rank {rank} cannot use MPI"));
+        match mpi::start((rank, size), &self.policy) {
+            Ok(session) => {
+                let mut all_gather =
+                    |own: &[u8], all: &mut [u8]| session.all_gather(own, all, &self.policy);
+                self.join_over(rank, size, &mut all_gather, || session.endpoint())
+            }
+            Err(cause)
+                if may_share_host
+                    && matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Mismatch) =>
+            {
+                // The missing ranks may only be late. If they do not come, the user needs to know both.
+                let joined = self.join(JobId::digest(&job.to_bytes()), rank, size);
+                joined.map_err(|late| late.context(failed(cause)))
+            }
+            Err(cause) => Err(failed(cause)),
+        }
+    }
+}

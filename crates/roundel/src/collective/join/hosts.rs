@@ -1,0 +1,101 @@
+//! How the ranks of a job find out which of them share a host: by trying.
+//!
+//! Each rank binds a socket with a random name, in the namespace that the processes of a host join
+//! by. The first rank whose socket it can reach leads its host.
+
+use std::io::ErrorKind::ConnectionRefused;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::JobId;
+use crate::error::name_ranks;
+use crate::{Error, ErrorKind, Result};
+
+/// Raise this with any change to the packets, or to the order in which a collective sends them.
+const PROTOCOL_VERSION: u32 = 2;
+
+pub(crate) type AllGather<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]) -> Result<()>;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    version: u32,
+    rank: u32,
+    name: [u8; 16],
+}
+
+/// Gives this rank's `outcome`, unless it is a success and that of another is not.
+pub(crate) fn succeed_together<T>(
+    outcome: Result<T>,
+    size: usize,
+    all_gather: AllGather,
+) -> Result<T> {
+    let verdicts = gather(u8::from(outcome.is_ok()), size, all_gather);
+    let (value, verdicts) = (outcome?, verdicts?);
+    let absent: Vec<usize> = (0..size).filter(|&rank| verdicts[rank] == 0).collect();
+    if absent.is_empty() {
+        return Ok(value);
+    }
+    let message = format!("{} could not", name_ranks(&absent));
+    Err(Error::new(ErrorKind::Abandoned, message).with_ranks(absent))
+}
+
+fn gather<T: Pod>(own: T, size: usize, all_gather: AllGather) -> Result<Vec<T>> {
+    let mut all = vec![T::zeroed(); size];
+    all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all))?;
+    Ok(all)
+}
+
+/// Returns a name for the job, and for each rank the first of its host.
+pub(crate) fn find_hosts(
+    rank: usize,
+    size: usize,
+    label: u64,
+    all_gather: AllGather,
+) -> Result<(JobId, Vec<u32>)> {
+    let user = rustix::process::geteuid().as_raw();
+    let address =
+        |name: JobId| SocketAddr::from_abstract_name(format!("roundel-{name}-{user}-{label}"));
+    let name = JobId::random()?;
+    let _beacon = UnixDatagram::bind_addr(&address(name)?)?;
+    let card = Card {
+        version: PROTOCOL_VERSION,
+        rank: rank as u32,
+        name: name.to_bytes(),
+    };
+    let cards = gather(card, size, all_gather)?;
+    let is_odd =
+        |&rank: &usize| (cards[rank].version, cards[rank].rank) != (card.version, rank as u32);
+    refuse(
+        (0..size).filter(is_odd),
+        "joined under another number, or with another version of Roundel",
+    )?;
+
+    let names: Vec<_> = (cards.iter().map(|card| JobId::from_bytes(card.name))).collect();
+    let (probe, mut leader) = (UnixDatagram::unbound()?, 0);
+    while leader < rank {
+        match probe.connect_addr(&address(names[leader])?) {
+            Err(cause) if cause.kind() == ConnectionRefused => leader += 1,
+            Err(cause) => return Err(cause.into()),
+            Ok(()) => break,
+        }
+    }
+    let leaders = gather(leader as u32, size, all_gather)?;
+    let is_odd = |&rank: &usize| leaders.get(leaders[rank] as usize) != Some(&leaders[rank]);
+    refuse(
+        (0..size).filter(is_odd),
+        "saw only some of the ranks on its host",
+    )?;
+    Ok((names[0], leaders))
+}
+
+fn refuse(ranks: impl Iterator<Item = usize>, fault: &str) -> Result<()> {
+    let ranks: Vec<usize> = ranks.collect();
+    if ranks.is_empty() {
+        return Ok(());
+    }
+    let message = format!("{} {fault}", name_ranks(&ranks));
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks(ranks))
+}

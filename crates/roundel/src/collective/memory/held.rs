@@ -1,0 +1,161 @@
+//! The memory of a call that any thread may advance.
+
+use std::sync::{Arc, OnceLock};
+
+use super::host::{Host, Space};
+use super::operands::{INPUT, Operands};
+use super::team::Team;
+use crate::collective::op::Received;
+use crate::task::Token;
+use crate::wait::sync::Mutex;
+use crate::{Error, Result};
+
+/// Has the memory of a call, and reports its end.
+pub(crate) trait Owner: Send {
+    /// What must resolve before the memory is opened.
+    fn gate(&self) -> Option<&Token> {
+        None
+    }
+
+    /// False once nobody can learn the outcome of a receive.
+    fn is_wanted(&self) -> bool {
+        true
+    }
+
+    /// Called at most once. Must not block or unwind.
+    fn open(&mut self) -> Result<Operands<'_>>;
+
+    /// Only a receive has anything to say in `outcome`, beyond success.
+    fn finish(self: Box<Self>, outcome: Result<Received>);
+}
+
+/// An owner, and the operands that have been borrowed from it.
+pub(crate) struct Held {
+    /// Before the others, so that it is taken back first.
+    offer: Option<Offered>,
+    operands: Option<Result<Operands<'static>>>,
+    gate: Option<Token>,
+    /// It is not used between the opening and the end.
+    owner: Box<dyn Owner>,
+}
+
+struct Offered(Arc<Host>, u64);
+
+impl Drop for Offered {
+    /// Waits if the receiver is still copying.
+    fn drop(&mut self) {
+        if let Space::Threads(threads) = &self.0.space {
+            let offer = threads.offers[self.0.rank.index()].lock().remove(&self.1);
+            offer.inspect(|offer| *offer.lock() = None);
+        }
+    }
+}
+
+impl Held {
+    pub(crate) fn new(owner: Box<dyn Owner>) -> Self {
+        let gate = owner.gate().filter(|gate| !gate.is_resolved()).cloned();
+        Self {
+            offer: None,
+            operands: None,
+            gate,
+            owner,
+        }
+    }
+
+    /// Holds borrowed memory for the length of `drive`, which must see to it that this is finished, and
+    /// is given the place of the outcome. The process aborts if it returns or unwinds before that.
+    pub(crate) fn scoped(
+        operands: Operands<'_>,
+        drive: impl FnOnce(Self, &OnceLock<Result<Received>>),
+    ) -> Result<Received> {
+        struct Scope(Arc<OnceLock<Result<Received>>>);
+
+        impl Drop for Scope {
+            fn drop(&mut self) {
+                if self.0.get().is_none() {
+                    std::process::abort();
+                }
+            }
+        }
+
+        let scope = Scope(Arc::default());
+        // SAFETY: this neither returns nor unwinds before `finish`, which ends every use of them.
+        let operands = unsafe { operands.unbound() };
+        drive(
+            Self::new(Box::new(Borrowed(operands, scope.0.clone()))),
+            &scope.0,
+        );
+        scope
+            .0
+            .get()
+            .cloned()
+            .unwrap_or_else(|| Err(Error::other("the call is unfinished")))
+    }
+
+    /// What must still resolve before the operands are asked for.
+    pub(crate) fn gate(&self) -> Option<&Token> {
+        self.gate.as_ref().filter(|gate| !gate.is_resolved())
+    }
+
+    /// Memory that has been opened is.
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.operands.is_some() || self.owner.is_wanted()
+    }
+
+    fn opened(&mut self) -> Result<&mut Operands<'static>> {
+        // SAFETY: the owner is boxed, and is not used again until these have been dropped.
+        let open = || {
+            self.owner
+                .open()
+                .map(|operands| unsafe { operands.unbound() })
+        };
+        self.operands
+            .get_or_insert_with(open)
+            .as_mut()
+            .map_err(|error| error.clone())
+    }
+
+    /// Takes back any offer.
+    pub(crate) fn operands(&mut self) -> Result<Operands<'_>> {
+        self.offer = None;
+        self.opened().map(Operands::reborrow)
+    }
+
+    /// Lets another rank [copy](Team::copy_offer) the input, if it can reach it and that beats staging.
+    pub(crate) fn offer(&mut self, team: &Team) -> Option<u64> {
+        self.offer = None;
+        let input = self.opened().ok()?.wholes()?[INPUT];
+        let address = team
+            .host
+            .expose(input)
+            .filter(|_| input.len > team.staging_limit)?;
+        let Space::Threads(threads) = &team.host.space else {
+            return Some(address);
+        };
+        let offer = Arc::new(Mutex::new(Some(input)));
+        // Several sends may have the same input.
+        let name = Arc::as_ptr(&offer).addr() as u64;
+        threads.offers[team.host.rank.index()]
+            .lock()
+            .insert(name, offer);
+        self.offer = Some(Offered(team.host.clone(), name));
+        Some(name)
+    }
+
+    pub(crate) fn finish(self, outcome: Result<Received>) {
+        drop((self.offer, self.operands));
+        self.owner.finish(outcome);
+    }
+}
+
+struct Borrowed(Operands<'static>, Arc<OnceLock<Result<Received>>>);
+
+impl Owner for Borrowed {
+    fn open(&mut self) -> Result<Operands<'_>> {
+        Ok(self.0.reborrow())
+    }
+
+    fn finish(self: Box<Self>, outcome: Result<Received>) {
+        self.1.get_or_init(|| outcome);
+    }
+}

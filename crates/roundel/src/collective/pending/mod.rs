@@ -1,0 +1,85 @@
+//! A call that waits in a queue, apart from what it does: its memory, its clock and its trace.
+
+mod clock;
+mod trace;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(crate) use clock::{Clock, Due};
+pub(crate) use trace::Traced;
+
+use super::group::{Blame, Group};
+use super::memory::{Held, Operands};
+use super::op::Received;
+use crate::Result;
+use crate::wait::record;
+
+pub(crate) struct Call {
+    pub(crate) memory: Held,
+    pub(crate) ledger: Ledger,
+}
+
+/// All that is kept about a call but its memory.
+pub(crate) struct Ledger {
+    pub(crate) group: Arc<Group>,
+    /// The thread that issued it.
+    pub(crate) thread: u32,
+    /// `None` if that thread is blocked on it, and keeps the time.
+    pub(crate) clock: Option<Clock>,
+    /// If it was issued while the trace was on.
+    pub(crate) traced: Option<Box<Traced>>,
+}
+
+impl Call {
+    pub(crate) fn new(group: &Arc<Group>, memory: Held, clock: Option<Clock>) -> Self {
+        let (group, thread) = (group.clone(), record::this_thread());
+        Self {
+            memory,
+            ledger: Ledger {
+                group,
+                thread,
+                clock,
+                traced: None,
+            },
+        }
+    }
+
+    /// The memory, for a call that is about to use it.
+    pub(crate) fn open(&mut self) -> Result<Operands<'_>> {
+        let operands = self.memory.operands();
+        if let Some(traced) = &mut self.ledger.traced {
+            traced.open(operands.as_ref().ok().map(Operands::extents));
+        }
+        operands
+    }
+}
+
+/// What a thread collects while it holds a baton, to act on once it has let go. That runs the user's code.
+#[derive(Default)]
+pub(crate) struct Results {
+    pub(crate) finished: Vec<(Call, Result<Received>)>,
+    pub(crate) warnings: Vec<(Arc<Group>, String, Vec<usize>)>,
+    /// When a background call next needs a look, even if nothing happens.
+    pub(crate) alarm: Option<Instant>,
+    /// There is more to do at once.
+    pub(crate) again: bool,
+}
+
+impl Results {
+    pub(crate) fn finish(&mut self, mut call: Call, outcome: Result<Received>) {
+        if let Some(clock) = &mut call.ledger.clock {
+            clock.forget_record();
+        }
+        self.finished.push((call, outcome));
+    }
+
+    pub(crate) fn warn(&mut self, group: &Arc<Group>, blame: Blame, waited: std::time::Duration) {
+        self.warnings
+            .push((group.clone(), blame.message(waited), blame.ranks()));
+    }
+
+    pub(crate) fn wake_at(&mut self, at: Option<Instant>) {
+        self.alarm = self.alarm.into_iter().chain(at).min();
+    }
+}
