@@ -195,10 +195,10 @@ impl Writer {
         }
     }
 
-    /// Whether every handle and usage of its buffer has gone.
+    /// Whether nothing can ever see what it writes.
     #[cfg(not(roundel_loom))]
     pub(crate) fn has_no_reader(&self) -> bool {
-        (self.leaves.as_ref()).is_some_and(|leaves| Arc::strong_count(&leaves.storage) == 1)
+        (self.leaves.as_ref()).is_some_and(|leaves| leaves.storage.is_unwanted())
     }
 
     pub(super) fn device(&self) -> &Device {

@@ -184,13 +184,25 @@ pub(super) fn fold(dtype: DType, reduce: Reduce, hosts: &[Vec<Vec<u8>>]) -> Vec<
     result
 }
 
-fn in_order<T>(hosts: &[Vec<Vec<u8>>], read: impl Fn(&[u8]) -> T, join: impl Fn(T, T) -> T) -> T {
-    let of_host = |blocks: &Vec<Vec<u8>>| blocks.iter().map(|block| read(block)).reduce(&join);
-    hosts
-        .iter()
-        .filter_map(of_host)
-        .reduce(&join)
-        .expect("a rank")
+/// More than eight hosts are cut into even runs, as few as have at most a power of eight each.
+fn in_order<T>(
+    hosts: &[Vec<Vec<u8>>],
+    read: impl Fn(&[u8]) -> T + Copy,
+    join: impl Fn(T, T) -> T + Copy,
+) -> T {
+    if let [host] = hosts {
+        return host.iter().map(|it| read(it)).reduce(join).unwrap();
+    }
+    let mut longest = 1;
+    while longest * 8 < hosts.len() {
+        longest *= 8;
+    }
+    let runs = hosts.len().div_ceil(longest);
+    let run = |run| &hosts[hosts.len() * run / runs..hosts.len() * (run + 1) / runs];
+    (0..runs)
+        .map(|it| in_order(run(it), read, join))
+        .reduce(join)
+        .unwrap()
 }
 
 fn booleans(reduce: Reduce, a: bool, b: bool) -> bool {

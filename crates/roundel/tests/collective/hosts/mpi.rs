@@ -307,8 +307,11 @@ fn no_exit_waits_for_ranks_that_left_in_haste() {
         comm.all_gather(&[std::process::id()], &mut ids).unwrap();
         match comm.split((comm.rank() != 2).then_some(0), 0).unwrap() {
             Some(pair) => {
-                let route = Route::rank(1 - pair.rank()).deadline(Instant::now());
-                assert_eq!(pair.receive(route, &mut [0]).unwrap_err().kind(), Timeout);
+                let outcome = match pair.rank() {
+                    0 => pair.run_in_place::<u8>(&Op::barrier().deadline(Instant::now()), &mut []),
+                    _ => pair.receive(0, &mut [0]).map(drop),
+                };
+                assert_eq!(outcome.unwrap_err().kind(), Timeout);
             }
             None => {
                 let has_ended = |id| {

@@ -75,7 +75,7 @@ fn a_thousand_groups_leak_nothing() {
 fn a_group_takes_at_most_64_kib_a_rank_and_no_thread_or_descriptor() {
     const GROUPS: u64 = 200;
     ensemble(3, |part| {
-        let (comm, mut data) = (part.join(), vec![1u8; 1 << 20]);
+        let (comm, mut data) = (part.join(), vec![1u8; 70_000]);
         let private = || {
             let status = fs::read_to_string("/proc/self/status").unwrap();
             let kib = status
