@@ -5,6 +5,7 @@ import gc
 import hashlib
 import io
 import mmap
+import pickle
 import weakref
 
 import numpy as np
@@ -28,6 +29,10 @@ EXPORTS = {
     "dlpack": np.from_dlpack,
     "memoryview": lambda buffer: np.asarray(memoryview(buffer)),
     "frombuffer": lambda buffer: np.frombuffer(buffer, buffer.dtype),
+    "ndarray of a memoryview": lambda buffer: np.ndarray(
+        buffer.shape, buffer.dtype, buffer=memoryview(buffer)
+    ),
+    "pickle": lambda buffer: np.asarray(pickle.PickleBuffer(buffer)),
 }
 needs_versioned_dlpack = pytest.mark.skipif(
     np.lib.NumpyVersion(np.__version__) < "2.2.5",
@@ -109,6 +114,28 @@ def test_an_export_outlives_the_handle_and_blocks_donation(device, export):
     assert view.tolist() == [1, 2, 3] and device.memory_stats()["in_use"] == 32
     del view
     assert device.memory_stats()["in_use"] == 0
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f4"), NARROW_FLOATS[0]], ids=str)
+@pytest.mark.parametrize("donated", [False, True])
+def test_an_ndarray_over_a_buffer_keeps_its_values(device, dtype, donated):
+    buffer = device.put(np.ones(1024, dtype))
+    first, second = (np.ndarray(1024, dtype, buffer=buffer) for _ in range(2))
+    if donated:
+        device.execute(increment, buffer, donate=[0])[0].numpy()
+    buffer.delete()
+    del buffer
+    device.put(np.full(1024, 9, dtype))
+    assert first.tolist() == second.tolist() == [1] * 1024
+    assert not first.flags.writeable
+
+
+def test_each_ndarray_over_shared_memory_has_its_present_values(device):
+    values = aligned(np.zeros(4))
+    buffer = device.put(values, copy=False)
+    for value in (1, 2):
+        values[:] = value
+        assert np.ndarray(4, buffer=buffer).tolist() == [value] * 4
 
 
 @pytest.mark.parametrize("version", [None, (1, 0)])

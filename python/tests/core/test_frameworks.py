@@ -110,3 +110,16 @@ def test_a_tensor_whose_memory_is_not_its_values_is_never_misread(device):
             device.put(tensor)
     with pytest.raises(BufferError, match="resolve_neg"):
         device.put(torch.tensor([1j]).conj().imag)
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_tensor_from_the_buffer_protocol_is_an_external_reference(device):
+    buffer = device.put(np.ones(1024, "f4"))
+    tensor = torch.frombuffer(buffer, dtype=torch.float32)
+    with pytest.raises(roundel.InvalidStateError, match="pinned"):
+        device.execute(increment, buffer, donate=[0])
+    buffer.delete()
+    device.put(np.full(1024, 9, "f4"))
+    assert tensor.tolist() == [1] * 1024
+    del tensor
+    assert device.memory_stats()["in_use"] == 0

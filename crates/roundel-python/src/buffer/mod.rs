@@ -34,6 +34,7 @@ pub(crate) struct Buffer {
     /// The device that holds the buffer.
     #[pyo3(get)]
     device: Py<Device>,
+    lasting_copy: protocol::LastingCopy,
 }
 
 impl Buffer {
@@ -47,6 +48,7 @@ impl Buffer {
             place: cuda::place(handle.device()).unwrap_or(HOST),
             handle: Local::new(handle),
             device: device.clone().unbind(),
+            lasting_copy: protocol::LastingCopy::default(),
         };
         protocol::instantiate(device.py(), buffer)
     }

@@ -3,24 +3,27 @@
 //! `Py_buffer` and its two slots joined the stable ABI in 3.11 exactly as 3.10 has them, and
 //! `PyType_FromSpec` has taken those slots since 3.9. So `roundel.Buffer` is a subclass, made here,
 //! that adds them to the class that has the methods.
+//!
+//! A request is passed on to a NumPy array, which becomes the view's owner. Some consumers release the
+//! view at once and keep only its owner, so the memory must last as long as that and not as the view.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{from_ref, null, null_mut};
+use std::ptr::{from_ref, null_mut};
+use std::sync::Mutex;
 
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
-use roundel::buffer::ExternalRef;
 use roundel::{Error, ErrorKind};
 
 use super::Buffer;
-use crate::array::dtype;
+use crate::array::{Array, dtype, numpy};
 use crate::error::{is_ours, to_python};
-use crate::lifecycle::Local;
+use crate::lock;
 
 const GET_SLOT: c_int = 1;
 const RELEASE_SLOT: c_int = 2;
@@ -28,35 +31,48 @@ const RELEASE_SLOT: c_int = 2;
 // What a consumer can ask for.
 const WRITABLE: c_int = 0x1;
 const FORMAT: c_int = 0x4;
-const DIMS: c_int = 0x8;
-const STRIDES: c_int = 0x10;
 const COLUMN_MAJOR: c_int = 0x40;
+/// The whole request of `numpy.ndarray(buffer=...)`: contiguous in either order, with no format.
+const NDARRAY_REQUEST: c_int = 0x98;
 
 const DOC: &CStr = c"An array on a device, whose data may be yet to come.
 
 It is made by `Device.put` or `Device.execute`. NumPy, torch and JAX read it in place, through DLPack
 or the buffer protocol. `await buffer` waits for its data, and so do `float`, `int` and `bool`.";
 
-/// `Py_buffer`.
+/// The start of `Py_buffer`.
 #[repr(C)]
 struct View {
     data: *const u8,
     owner: *mut PyObject,
-    len: isize,
-    item_size: isize,
-    read_only: c_int,
-    rank: c_int,
-    format: *const c_char,
-    dims: *const isize,
-    strides: *const isize,
-    suboffsets: *const isize,
-    internal: *mut Lent,
 }
 
-/// What a view holds until it is released.
-struct Lent {
-    dims_and_strides: Vec<isize>,
-    _pin: Local<ExternalRef>,
+unsafe extern "C" {
+    fn PyObject_GetBuffer(exporter: *mut PyObject, view: *mut View, flags: c_int) -> c_int;
+}
+
+/// A copy of a buffer's elements that lasts as long as the Python object, deleted or not.
+///
+/// `numpy.ndarray(buffer=...)` keeps neither the view nor its owner, only the object that it was given.
+/// Nothing tells when that array ends, so on the buffer's own memory it would forbid a donation for good.
+#[derive(Default)]
+pub(super) struct LastingCopy(Mutex<Option<(Py<PyAny>, Array)>>);
+
+impl LastingCopy {
+    /// The copy, read-only and equal to `elements`, which can change if their memory is shared.
+    fn of<'py>(&self, elements: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, elements) = (elements.py(), Array::of(elements)?);
+        let mut fresh = None;
+        if lock(&self.0).is_none() {
+            let (object, memory) = numpy::empty(py, elements.shape())?;
+            object.call_method1("setflags", (false,))?;
+            fresh = Some((object.unbind(), memory));
+        }
+        let mut copy = lock(&self.0);
+        let (object, memory) = copy.get_or_insert_with(|| fresh.take().expect("there was none"));
+        elements.read(memory.as_mut());
+        Ok(object.bind(py).clone())
+    }
 }
 
 thread_local! {
@@ -116,7 +132,8 @@ pub(super) fn raise_swallowed_interrupt(buffer: &Buffer) -> PyResult<()> {
     }
 }
 
-fn describe(owner: &Bound<'_, PyAny>, flags: c_int) -> PyResult<View> {
+/// The array that answers a request with `flags`.
+fn exporter<'py>(owner: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Bound<'py, PyAny>> {
     let buffer = owner.cast::<Buffer>()?.get();
     let (array, asks) = (&buffer.array, |flag| flags & flag != 0);
     let refuse = |why| PyBufferError::new_err(format!("the buffer {array} {why}"));
@@ -136,35 +153,15 @@ fn describe(owner: &Bound<'_, PyAny>, flags: c_int) -> PyResult<View> {
         ));
     }
     let py = owner.py();
-    let (bytes, pin) = buffer.pin(py, None).inspect_err(|error| {
+    let elements = buffer.numpy(py, None).inspect_err(|error| {
         if !is_ours(py, error) {
             INTERRUPT.set(Some((error.clone_ref(py), from_ref(buffer).addr())));
         }
     })?;
-    let (rank, item_size) = (array.dims().len(), array.dtype().host_bytes() as isize);
-    let sizes = array.dims().iter().map(|&size| size as isize);
-    let strides = (1..=rank).map(|axis| sizes.clone().skip(axis).product::<isize>() * item_size);
-    let lent = Box::new(Lent {
-        dims_and_strides: sizes.clone().chain(strides).collect(),
-        _pin: Local::new(pin),
-    });
-    let list = |flag, start| match asks(flag) && rank > 0 {
-        true => lent.dims_and_strides[start..].as_ptr(),
-        false => null(),
-    };
-    Ok(View {
-        data: bytes.cast(),
-        owner: owner.clone().into_ptr(),
-        len: bytes.len() as isize,
-        item_size,
-        read_only: 1,
-        rank: if asks(DIMS) { rank as c_int } else { 1 },
-        format: format.filter(|_| asks(FORMAT)).map_or(null(), CStr::as_ptr),
-        dims: list(DIMS, 0),
-        strides: list(STRIDES, rank),
-        suboffsets: null(),
-        internal: Box::into_raw(lent),
-    })
+    match flags {
+        NDARRAY_REQUEST => buffer.lasting_copy.of(&elements),
+        _ => Ok(elements),
+    }
 }
 
 /// # Safety
@@ -175,16 +172,13 @@ unsafe extern "C" fn get(owner: *mut PyObject, view: *mut View, flags: c_int) ->
         // SAFETY: the object is alive.
         let owner = unsafe { Bound::from_borrowed_ptr(py, owner) };
         let panicked = Error::new(ErrorKind::Panicked, "exporting a buffer panicked");
-        let described = catch_unwind(AssertUnwindSafe(|| describe(&owner, flags)));
-        match described.unwrap_or_else(|_| Err(to_python(py, &panicked))) {
-            Ok(described) => {
-                // SAFETY: the view is ours to fill.
-                unsafe { view.write(described) };
-                0
-            }
+        let found = catch_unwind(AssertUnwindSafe(|| exporter(&owner, flags)));
+        match found.unwrap_or_else(|_| Err(to_python(py, &panicked))) {
+            // SAFETY: the array is alive, and the view is a whole `Py_buffer` that is ours to fill.
+            Ok(array) => unsafe { PyObject_GetBuffer(array.as_ptr(), view, flags) },
             Err(error) => {
                 error.restore(py);
-                // SAFETY: as above.
+                // SAFETY: the view is ours to fill.
                 unsafe { (*view).owner = null_mut() };
                 -1
             }
@@ -192,11 +186,6 @@ unsafe extern "C" fn get(owner: *mut PyObject, view: *mut View, flags: c_int) ->
     })
 }
 
-/// # Safety
-/// The interpreter calls it once for each view that [`get`] filled.
-unsafe extern "C" fn release(_owner: *mut PyObject, view: *mut View) {
-    // SAFETY: a consumer leaves this field alone.
-    let lent = unsafe { Box::from_raw((*view).internal) };
-    // Memory that was shared goes back to its owner at once only if pyo3 knows that we have the GIL.
-    Python::try_attach(|_| drop(lent));
-}
+/// A view is released through its owner, so this is never called. That the slot is there tells
+/// consumers, such as `numpy.frombuffer`, to keep the view and not just the buffer.
+extern "C" fn release(_owner: *mut PyObject, _view: *mut View) {}
