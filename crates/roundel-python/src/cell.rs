@@ -12,6 +12,7 @@ use roundel::{Error, ErrorKind, Result};
 
 use crate::cause::Cause;
 use crate::error::{OrRaise, to_python};
+use crate::kept::Kept;
 use crate::lifecycle::{self, Local};
 use crate::lock;
 use crate::wait::{blocking, deadline_or_forever};
@@ -19,13 +20,20 @@ use crate::wait::{blocking, deadline_or_forever};
 /// What a cell holds. A thread that has no GIL can make either.
 pub(crate) enum Value {
     Object(Py<PyAny>),
+    /// One of the user's, which may lead back to the cell.
+    Kept(Py<Kept>),
     Received(Received),
 }
 
 impl Value {
+    pub(crate) fn kept(object: Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self::Kept(Kept::new(object)?.unbind()))
+    }
+
     pub(crate) fn object(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         match self {
             Self::Object(object) => Ok(object.clone_ref(py)),
+            Self::Kept(kept) => Ok(kept.get().object(py).unwrap_or_else(|| py.None())),
             Self::Received(got) => Ok(PyTuple::new(py, [got.source, got.count])?.into()),
         }
     }
@@ -44,11 +52,12 @@ pub(crate) struct Cell {
 
 impl From<AsyncCell<Value>> for Cell {
     fn from(cell: AsyncCell<Value>) -> Self {
+        let cause = Cause::of(cell.token());
         let (cell, resolver) = (Local::new(cell), Local::new(Mutex::new(None)));
         Self {
             cell,
             resolver,
-            cause: Cause::default(),
+            cause,
         }
     }
 }
@@ -134,7 +143,7 @@ impl Cell {
     /// Gives a cell from `Cell()` its value.
     #[pyo3(signature = (value, /))]
     fn set_result(&self, py: Python<'_>, value: Py<PyAny>) -> PyResult<()> {
-        self.resolve(py, Ok(Value::Object(value)))
+        self.resolve(py, Ok(Value::kept(value.into_bound(py))?))
     }
 
     /// Fails a cell from `Cell()`.
@@ -166,7 +175,12 @@ impl Cell {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        self.cause.traverse(visit)
+        // No other Python object has this cell, so its value is counted once.
+        match self.cell.here().and_then(AsyncCell::try_get) {
+            Some(Ok(Value::Object(object))) => visit.call(object),
+            Some(Ok(Value::Kept(kept))) => visit.call(kept),
+            _ => self.cause.traverse(visit),
+        }
     }
 
     fn __clear__(&self) {

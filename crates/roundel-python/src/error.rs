@@ -1,12 +1,10 @@
 //! Errors in both directions. The exception classes are in `roundel/_errors.py`.
 
-use std::error::Error as _;
-
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use roundel::{Error, ErrorKind};
 
-use crate::cause::CauseRef;
+use crate::cause::Raised;
 
 /// Each kind and its class. Any other kind is a plain `roundel.Error`.
 const CLASSES: [(ErrorKind, &str); 12] = [
@@ -36,12 +34,7 @@ pub(crate) fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     let made = class(py, known.map_or("Error", |(_, name)| name))
         .and_then(|it| crate::lifecycle::call(&it, &arguments.into_pyobject(py)?, None));
     let exception = made.map_or_else(|failure| failure, PyErr::from_value);
-    let cause = error
-        .source()
-        .and_then(|source| match source.downcast_ref::<PyErr>() {
-            Some(raised) => Some(raised.clone_ref(py)),
-            None => source.downcast_ref::<CauseRef>()?.exception(py),
-        });
+    let cause = Raised::behind(error).and_then(|raised| raised.exception(py));
     if cause.is_some() {
         exception.set_cause(py, cause);
     }
@@ -51,7 +44,10 @@ pub(crate) fn to_python(py: Python<'_>, error: &Error) -> PyErr {
 /// The error that carries `exception` to those who wait. One of ours keeps its kind and ranks.
 #[cold]
 pub(crate) fn from_python(py: Python<'_>, exception: PyErr) -> Error {
-    own_error(exception.value(py)).unwrap_or_else(|| Error::other(exception))
+    own_error(exception.value(py)).unwrap_or_else(|| match Raised::new(py, &exception) {
+        Ok(raised) => Error::other(raised),
+        Err(_) => Error::other(exception.to_string()),
+    })
 }
 
 /// Whether `exception` is a `roundel.Error`.
@@ -60,7 +56,7 @@ pub(crate) fn is_ours(py: Python<'_>, exception: &PyErr) -> bool {
 }
 
 /// The error for `value`, if that is of one of our classes.
-pub(crate) fn own_error(value: &Bound<'_, PyBaseException>) -> Option<Error> {
+fn own_error(value: &Bound<'_, PyBaseException>) -> Option<Error> {
     let is_a =
         |name| class(value.py(), name).is_ok_and(|it| value.is_instance(&it).unwrap_or(false));
     let &(kind, _) = CLASSES.iter().find(|(_, name)| is_a(name))?;

@@ -12,6 +12,7 @@ mod error;
 mod execute;
 mod feed;
 mod jax;
+mod kept;
 mod lifecycle;
 mod rendezvous;
 mod runtime;

@@ -165,9 +165,7 @@ impl Runtime {
             lifecycle::enter(|py| {
                 let (function, args) = (function.into_bound(py), args.into_bound(py));
                 let kwargs = kwargs.map(|it| it.into_bound(py));
-                Ok(Value::Object(
-                    lifecycle::call(&function, &args, kwargs.as_ref())?.unbind(),
-                ))
+                Value::kept(lifecycle::call(&function, &args, kwargs.as_ref())?)
             })
         };
         Ok(self.shared.handle(py)?.spawn(task).into())

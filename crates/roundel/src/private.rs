@@ -74,6 +74,7 @@ pub mod prelude {
     }
 
     expose! { PrivateUsage for Usage:
+        fn defined(&self) -> &Token = (self);
         fn pin(&self) -> ExternalRef = (self);
         fn wait_until_enqueued(&self, deadline: Instant) -> Result<()> = (self, deadline);
     }

@@ -5,12 +5,14 @@ mod protocol;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 use roundel::__private::prelude::*;
 use roundel::buffer::{ExternalRef, Usage};
 use roundel::tensor::ArrayShape;
 
 use crate::array::dlpack::{Export, HOST, Place, is_versioned};
 use crate::array::{dtype, numpy};
+use crate::cause::Cause;
 use crate::cell::Cell;
 use crate::cuda;
 use crate::device::Device;
@@ -35,6 +37,7 @@ pub(crate) struct Buffer {
     #[pyo3(get)]
     device: Py<Device>,
     lasting_copy: protocol::LastingCopy,
+    cause: Cause,
 }
 
 impl Buffer {
@@ -43,7 +46,9 @@ impl Buffer {
         device: &Bound<'py, Device>,
         handle: roundel::Buffer,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let usage = handle.usage();
         let buffer = Self {
+            cause: usage.map_or_else(|_| Cause::default(), |it| Cause::of(it.defined())),
             array: handle.shape().leaves()[0].clone(),
             place: cuda::place(handle.device()).unwrap_or(HOST),
             handle: Local::new(handle),
@@ -307,6 +312,10 @@ impl Buffer {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         Cell::__await__(&Bound::new(this.py(), Self::ready(this)?)?)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.cause.traverse(visit)
     }
 
     fn __repr__(&self) -> String {
