@@ -87,7 +87,7 @@ impl<K> Rendezvous<K> {
 
     fn found_group(&self, key: KeyText, size: usize) -> Result<Arc<Group>> {
         let group = Arc::new(Group {
-            room: Room::default(),
+            room: Room::standing(),
             name: self.0.name.clone(),
             key,
             policy: self.0.policy.clone(),
@@ -162,6 +162,7 @@ impl<K> fmt::Debug for Rendezvous<K> {
 
 /// One rank's place in a group that meets again and again, with no key to hash or look up.
 ///
+/// Every rank's nth call is for the group's nth round: if that has already failed, so does the call.
 /// Its rounds have the results and errors of keyed rounds. Dropping it fails the group's waiting and
 /// later rounds with [`ErrorKind::Abandoned`], since they could never be complete.
 pub struct Standing {

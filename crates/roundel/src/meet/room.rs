@@ -4,6 +4,8 @@
 //! arrive takes it to lead it, and the first to give up takes it to fail it. That makes giving up
 //! atomic against the leader's borrowing of the values, and frees the key before the function runs.
 
+use std::collections::{BTreeMap, VecDeque};
+
 use smallvec::{SmallVec, smallvec};
 
 use super::seat::{Outcome, Seat, SeatRef};
@@ -25,6 +27,9 @@ struct State<K> {
     /// Each open round has a thread blocked in it, so there are few, and a scan is the fastest search.
     open: SmallVec<[OpenRound<K>; 1]>,
     closed: Option<Error>,
+    /// For a standing group, how each of the rounds failed that a rank has yet to come to. They have
+    /// no key to tell them apart, so its next calls stand for those rounds and not for the open one.
+    missed: Option<BTreeMap<usize, VecDeque<ErrorKind>>>,
 }
 
 struct OpenRound<K> {
@@ -43,6 +48,8 @@ pub(super) enum Joined<'a, K> {
     Leading(Taken<'a, K>),
     /// It contradicts those who had joined, whose seats are here. Its own is not.
     Conflicting(Taken<'a, K>, Conflict),
+    /// The round that it comes to has failed in this way without it.
+    Late(ErrorKind),
     Closed(Error),
 }
 
@@ -82,6 +89,35 @@ impl<K> State<K> {
             |round| matches!(round.seats.get(seat.rank), Some(Some(held)) if held.is(seat)),
         )
     }
+
+    /// Takes out a round that fails as `kind`. A `newcomer` has come to it, though it has no seat.
+    #[cold]
+    fn fail(&mut self, index: usize, kind: ErrorKind, newcomer: Option<usize>) -> Seats<K> {
+        let seats = self.open.swap_remove(index).seats;
+        if let Some(missed) = &mut self.missed {
+            for rank in vacant(&seats)
+                .into_iter()
+                .filter(|&it| Some(it) != newcomer)
+            {
+                missed.entry(rank).or_default().push_back(kind);
+            }
+        }
+        seats
+    }
+
+    #[inline]
+    fn take_missed(&mut self, rank: usize) -> Option<ErrorKind> {
+        self.missed.as_mut()?.get_mut(&rank)?.pop_front()
+    }
+}
+
+impl Room<()> {
+    /// The room of a standing group, in which every rank's nth call is for the nth round.
+    pub(super) fn standing() -> Self {
+        let mut room = Self::default();
+        room.state.get_mut().missed = Some(BTreeMap::new());
+        room
+    }
 }
 
 impl<K> Default for Room<K> {
@@ -90,6 +126,7 @@ impl<K> Default for Room<K> {
             state: Mutex::new(State {
                 open: SmallVec::new(),
                 closed: None,
+                missed: None,
             }),
             signal: Default::default(),
         }
@@ -108,6 +145,9 @@ impl<K> Room<K> {
         if let Some(cause) = &state.closed {
             return Joined::Closed(cause.clone());
         }
+        if let Some(kind) = state.take_missed(rank) {
+            return Joined::Late(kind);
+        }
         let same_key = |round: &OpenRound<K>| round.hash == hash && round.opener().key() == key;
         let Some(index) = state.open.iter().position(same_key) else {
             if size == 1 {
@@ -125,7 +165,7 @@ impl<K> Room<K> {
         };
         let round = &mut state.open[index];
         if let Some(conflict) = round.conflict(seat.get(), size) {
-            let seats = state.open.swap_remove(index).seats;
+            let seats = state.fail(index, ErrorKind::Mismatch, Some(rank));
             return Joined::Conflicting(self.taken(seats), conflict);
         }
         round.seats[rank] = Some(seat);
@@ -137,10 +177,10 @@ impl<K> Room<K> {
     }
 
     /// Takes out the round that holds `seat`, unless someone else has, and so will answer it.
-    pub(super) fn give_up(&self, seat: &Seat<'_, K>) -> Option<Taken<'_, K>> {
+    pub(super) fn give_up(&self, seat: &Seat<'_, K>, why: ErrorKind) -> Option<Taken<'_, K>> {
         let mut state = self.state.lock();
         let index = state.position(seat)?;
-        Some(self.taken(state.open.swap_remove(index).seats))
+        Some(self.taken(state.fail(index, why, None)))
     }
 
     /// The ranks that the round of `seat` waits for, if it is still open.

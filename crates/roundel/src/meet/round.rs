@@ -148,6 +148,7 @@ impl<K: Eq + Sync> Round<'_, K> {
                 round.answer(&outcome);
                 outcome
             }
+            Joined::Late(kind) => Err(self.late(kind)),
             Joined::Closed(cause) => Err(cause),
         }
     }
@@ -198,6 +199,14 @@ impl<K> Round<'_, K> {
         let (label, waited, names) = (self.label, wait.elapsed(), name_ranks(&missing));
         let message = format!("{label}: timed out after {waited:.1?} waiting for {names}");
         Error::new(ErrorKind::Timeout, message).with_ranks(missing)
+    }
+
+    #[cold]
+    fn late(&self, kind: ErrorKind) -> Error {
+        let (label, rank) = (self.label, self.rank);
+        let message = format!("{label}: the round failed before rank {rank} came to it");
+        // Only a timeout is the latecomer's fault.
+        Error::new(kind, message).with_ranks((kind == ErrorKind::Timeout).then_some(rank))
     }
 
     #[cold]
@@ -255,7 +264,7 @@ impl<K> Waiting<'_, K> {
             match wait.until(&room.signal, || seat.take_outcome()) {
                 Waited::Ready(outcome) => return outcome,
                 Waited::Slow => round.warn(&wait, room.missing(seat)),
-                Waited::TimedOut => match room.give_up(seat) {
+                Waited::TimedOut => match room.give_up(seat, ErrorKind::Timeout) {
                     Some(mut open) => open.answer(&Err(round.timeout(&wait, open.missing()))),
                     None => return self.outstay_deadline(round, &wait),
                 },
@@ -284,7 +293,7 @@ impl<K> Drop for Waiting<'_, K> {
     fn drop(&mut self) {
         let Self(room, seat) = *self;
         if !seat.is_answered() {
-            drop(room.give_up(seat));
+            drop(room.give_up(seat, ErrorKind::Panicked));
             Wait::new(None).until(&room.signal, || seat.is_answered().then_some(()));
         }
     }

@@ -16,12 +16,16 @@ use crate::{assert_error, in_millis, on_threads};
 trait Group: Sync {
     type Key: Eq + Sync;
 
+    /// Whom rank 1 of 3 names when it comes after a timeout: on a key, it opens a round of its own.
+    const BLAMED_BY_LATECOMER: &[usize];
+
     fn new(table: &Rendezvous<&'static str>, size: usize) -> Self;
     fn round(&self, rank: usize) -> Round<'_, Self::Key>;
 }
 
 impl Group for (Rendezvous<&'static str>, usize) {
     type Key = &'static str;
+    const BLAMED_BY_LATECOMER: &[usize] = &[0, 2];
 
     fn new(table: &Rendezvous<&'static str>, size: usize) -> Self {
         (table.clone(), size)
@@ -34,6 +38,7 @@ impl Group for (Rendezvous<&'static str>, usize) {
 
 impl Group for Vec<Standing> {
     type Key = ();
+    const BLAMED_BY_LATECOMER: &[usize] = &[1];
 
     fn new(table: &Rendezvous<&'static str>, size: usize) -> Self {
         let stand = |rank| table.standing_until(&"the key", rank, size, in_millis(600_000));
@@ -232,7 +237,8 @@ fn the_first_to_time_out_fails_all_and_frees_the_key<G: Group>() {
         .deadline(Instant::now())
         .barrier()
         .unwrap_err();
-    assert_eq!(latecomer.ranks(), [0, 2]);
+    assert_eq!(latecomer.kind(), ErrorKind::Timeout);
+    assert_eq!(latecomer.ranks(), G::BLAMED_BY_LATECOMER);
     on_threads(3, |rank| group.round(rank).barrier().unwrap());
 }
 

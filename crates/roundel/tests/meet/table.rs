@@ -151,3 +151,37 @@ fn leaving_a_standing_group_fails_the_rest_at_once() {
     });
     table.round(&0, 0, 1).barrier().unwrap();
 }
+
+#[test]
+fn a_latecomer_to_a_standing_group_fails_the_steps_that_it_missed() {
+    let table = Rendezvous::new("steps");
+    let group = on_threads(3, |rank| table.standing(&0, rank, 3).unwrap());
+    for _ in 0..2 {
+        let round = group[0].round().deadline(Instant::now());
+        assert_eq!(round.barrier().unwrap_err().ranks(), [1, 2]);
+    }
+    on_threads(3, |rank| {
+        for step in if rank == 0 { 2..4 } else { 0..4 } {
+            let steps = (group[rank].round()).meet(&step, |all| Ok([0, 1, 2].map(|it| *all[it])));
+            match step {
+                0 | 1 => assert_error(&steps.unwrap_err(), ErrorKind::Timeout, &["before rank"]),
+                _ => assert_eq!(*steps.unwrap(), [step; 3]),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_standing_group_stays_in_step_after_a_mismatch() {
+    let table = Rendezvous::new("steps");
+    let group = on_threads(3, |rank| table.standing(&0, rank, 3).unwrap());
+    let errors = on_threads(2, |rank| match rank {
+        0 => group[0].round().barrier().unwrap_err(),
+        _ => group[1].round().run(|| Ok(())).unwrap_err(),
+    });
+    let late = group[2].round().deadline(Instant::now()).barrier();
+    for error in errors.iter().chain([&late.unwrap_err()]) {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+    }
+    on_threads(3, |rank| group[rank].round().barrier().unwrap());
+}
