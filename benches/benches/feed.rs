@@ -66,7 +66,8 @@ fn main() {
         let feed = Feed::infeed(&device)
             .budget(stream.capacity * item_bytes)
             .build()
-            .unwrap();
+            .unwrap()
+            .without_zeroing();
         // Waits once before any thread is pinned.
         feed.pop_until(Instant::now()).unwrap_err();
         let fill = |number| {

@@ -81,7 +81,10 @@ fn run(case: &str, spawner: &Spawner) -> Result<Duration> {
         }
         "feed" => {
             let (feed, shape) = (
-                Feed::infeed(&device).budget(1024).build()?,
+                Feed::infeed(&device)
+                    .budget(1024)
+                    .build()?
+                    .without_zeroing(),
                 Shape::of::<u64>([8])?,
             );
             repeat(|| {

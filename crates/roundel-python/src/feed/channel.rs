@@ -76,7 +76,8 @@ impl Channel {
         Self {
             budget: feed.stats().budget,
             uploads: feed.device().cuda_ordinal().map(|_| Uploads::default()),
-            feed,
+            // Every leaf is written whole, and nobody reads what lies between them.
+            feed: feed.without_zeroing(),
             put_back: Mutex::default(),
             has_put_back: AtomicBool::new(false),
             lent: AtomicUsize::new(0),

@@ -58,7 +58,7 @@ fn run() -> Result<Vec<f32>> {
 
 /// Writes each batch straight into pinned memory.
 fn load_batches(infeed: &Feed) -> Result<()> {
-    let shape = Shape::of::<f32>([LEN])?;
+    let (infeed, shape) = (infeed.without_zeroing(), Shape::of::<f32>([LEN])?);
     for step in 0..STEPS {
         let mut slot = infeed.reserve(&shape)?;
         for (index, value) in slot.view::<&mut [f32]>()?.iter_mut().enumerate() {

@@ -98,7 +98,7 @@ fn batch_shape(rows: usize, features: usize) -> Result<Shape> {
 
 /// Writes one replica's share of each batch straight into its infeed's memory.
 fn load(infeed: &Feed, rank: usize, data: &Dataset, plan: Plan) -> Result<()> {
-    let mut loader = Loader::new(data, plan);
+    let (infeed, mut loader) = (infeed.without_zeroing(), Loader::new(data, plan));
     for step in plan.steps() {
         let shape = batch_shape(step.shard_rows(rank), data.features)?;
         let mut slot = infeed.reserve(&shape)?;

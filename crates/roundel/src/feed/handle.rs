@@ -24,6 +24,7 @@ pub struct Feed {
     queue: Arc<Queue>,
     device: Device,
     expected: Option<Shape>,
+    zeroes_slots: bool,
 }
 
 /// Where a feed's budget has gone, in bytes.
@@ -61,6 +62,7 @@ impl Feed {
             queue,
             device,
             expected,
+            zeroes_slots: true,
         }
     }
 
@@ -78,19 +80,30 @@ impl Feed {
 /// Sending. Blocked senders get room in the order in which they came. An item larger than the whole
 /// budget fails at once.
 impl Feed {
-    /// Waits for room for one item, and gives its memory to be filled in place.
+    /// Waits for room for one item, and gives its zeroed memory to be filled in place.
     pub fn reserve<'a>(&'a self, shape: &'a Shape) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::Policy)
+        self.slot(shape, Patience::Policy)
     }
 
     /// [`reserve`](Self::reserve) with a deadline.
     pub fn reserve_until<'a>(&'a self, shape: &'a Shape, deadline: Instant) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::Until(deadline))
+        self.slot(shape, Patience::Until(deadline))
     }
 
     /// [`reserve`](Self::reserve) without waiting.
     pub fn try_reserve<'a>(&'a self, shape: &'a Shape) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::None)
+        self.slot(shape, Patience::None)
+    }
+
+    /// A handle to the same feed whose slots are not zeroed, for a sender that writes every element.
+    ///
+    /// What it leaves unwritten holds zeros or the bytes of an earlier item of this feed.
+    #[must_use]
+    pub fn without_zeroing(&self) -> Self {
+        Self {
+            zeroes_slots: false,
+            ..self.clone()
+        }
     }
 
     /// Waits for room, and sends a copy of `elements` as an array of `shape`, in row-major order.
@@ -127,6 +140,15 @@ impl Feed {
     /// [`push`](Self::push) without waiting.
     pub fn try_push(&self, buffer: &Buffer) -> Result<()> {
         self.send_buffer(buffer, Patience::None)
+    }
+
+    #[inline]
+    fn slot<'a>(&'a self, shape: &'a Shape, patience: Patience) -> Result<Slot<'a>> {
+        let mut slot = Slot::reserve(&self.queue, shape, patience)?;
+        if self.zeroes_slots {
+            slot.zero()?;
+        }
+        Ok(slot)
     }
 
     #[inline]

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 /// The memory of one item, from [`Feed::reserve`](super::Feed::reserve), to be filled and sent.
 ///
-/// It holds zeros or what an earlier item of this feed left, so write every element. Dynamic
+/// It holds zeros, unless it came from [`without_zeroing`](super::Feed::without_zeroing). Dynamic
 /// dimensions start at their bounds. Dropping it unsent, by a panic too, returns its room.
 #[must_use = "dropping a slot sends nothing"]
 pub struct Slot<'a> {
@@ -60,6 +60,17 @@ impl<'a> Slot<'a> {
             leaves,
             completion: None,
         })
+    }
+
+    /// Wipes what an earlier item left.
+    pub(super) fn zero(&mut self) -> Result<()> {
+        let arrays = self.shape.leaves();
+        for (leaf, array) in self.output().into_leaves().zip(arrays) {
+            let stored = leaf.into_bytes()?;
+            stored.fill(0);
+            array.write_sizes(stored, array.dims())?;
+        }
+        Ok(())
     }
 
     /// The memory as typed data: `&mut [T]` for an array, `&mut T` for a scalar, and for a tuple a

@@ -194,3 +194,36 @@ fn a_completion_tells_whether_the_item_was_received() {
     assert_fails(stranded.wait(), ErrorKind::Abandoned, &[]);
     assert_eq!(first_byte(&outlives_the_feed), 0);
 }
+
+#[test]
+fn a_slot_holds_nothing_of_an_earlier_item() {
+    for text in ["u8[100]", "u8[<=100]", "u4[200]", "(u8[100], (u8[<=90]))"] {
+        let (feed, item) = (infeed(1024), shape(text));
+        let stored = |buffer: roundel::Buffer| -> Vec<Vec<u8>> {
+            let usage = buffer.usage().unwrap();
+            let leaves = usage.input().unwrap().leaves();
+            leaves.map(|it| it.bytes().unwrap().to_vec()).collect()
+        };
+        let (zeros, writer) = feed.device().allocate(&item).unwrap();
+        writer.finish();
+        let mut slot = feed.reserve(&item).unwrap();
+        for leaf in slot.output().into_leaves() {
+            leaf.into_bytes().unwrap()[..90].fill(7);
+        }
+        slot.push().unwrap();
+        drop(pop(&feed));
+        feed.try_reserve(&item).unwrap().push().unwrap();
+        assert_eq!(stored(pop(&feed)), stored(zeros), "{text}");
+    }
+}
+
+#[test]
+fn only_the_handle_that_asks_skips_the_zeroing() {
+    let (feed, item) = (infeed(64), bytes(64));
+    for (sender, expected) in [(&feed.without_zeroing(), 7), (&feed, 0)] {
+        push(&feed, 64, 7).unwrap();
+        drop(pop(&feed));
+        sender.reserve(&item).unwrap().push().unwrap();
+        assert_eq!(first_byte(&pop(&feed)), expected);
+    }
+}

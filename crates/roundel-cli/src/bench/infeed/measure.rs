@@ -53,7 +53,8 @@ pub(super) fn measure(target: &dyn Target, size: usize, items: usize) -> Result<
         words,
         infeed: Feed::infeed(target.device())
             .budget(slots * size.max(64))
-            .build()?,
+            .build()?
+            .without_zeroing(),
         wrong: 0,
     };
     let mut first = vec![0; words];
