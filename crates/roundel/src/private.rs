@@ -8,6 +8,9 @@ pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
 pub use crate::wait::interruptible;
 
+/// The name by which the CUDA driver is opened.
+pub const CUDA_LIBRARY: &str = crate::device::cuda::CUDA_LIBRARY;
+
 /// Cells as bare pointers, for compiled code.
 pub mod foreign {
     pub use crate::task::foreign::{Continuation, Object, drain};

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 IS_STAND_IN = "CUDA_STAND_IN" in os.environ
-LIBRARY = ctypes.CDLL("libcuda.so" if IS_STAND_IN else "libcuda.so.1")
+LIBRARY = ctypes.CDLL("libcuda.so.1")
 PTX = Path(__file__).parents[3] / "crates/roundel/tests/device/kernels.ptx"
 
 

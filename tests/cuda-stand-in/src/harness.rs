@@ -174,7 +174,7 @@ fn library_path() -> Vec<PathBuf> {
     env::var_os("LD_LIBRARY_PATH").map_or(Vec::new(), |paths| env::split_paths(&paths).collect())
 }
 
-/// A folder in which `libcuda.so` is the stand-in, as Cargo built it for this test.
+/// A folder in which `libcuda.so.1` is the stand-in, as Cargo built it for this test.
 fn library_folder() -> &'static PathBuf {
     const BUILT: &str = "libcuda_stand_in.so";
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -189,9 +189,13 @@ fn library_folder() -> &'static PathBuf {
             .expect("the stand-in is built");
         let folder = built.join("cuda-stand-in");
         std::fs::create_dir_all(&folder).unwrap();
-        match std::os::unix::fs::symlink(format!("../{BUILT}"), folder.join("libcuda.so")) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("{error}"),
-            _ => folder,
+        // The tests make their own calls through cudarc, which looks for the second name first.
+        for name in ["libcuda.so.1", "libcuda.so"] {
+            match std::os::unix::fs::symlink(format!("../{BUILT}"), folder.join(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("{error}"),
+                _ => {}
+            }
         }
+        folder
     })
 }

@@ -5,7 +5,7 @@
 //! A broken rule ends the process with a message, so that no caller can swallow it.
 //!
 //! As a Rust library, it has [`run`], which repeats a test in processes that find the stand-in under the
-//! name `libcuda.so`, and [`control`], with which such a test steers it.
+//! name `libcuda.so.1`, and [`control`], with which such a test steers it.
 #![cfg(target_os = "linux")]
 
 mod abi;

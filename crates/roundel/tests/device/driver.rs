@@ -60,6 +60,41 @@ fn one_gpu_serves_two_devices_and_has_no_neighbour() {
     });
 }
 
+#[test]
+fn counting_the_gpus_does_not_initialise_the_driver() {
+    Setup::stand_in().with("devices 3").runs(1).run(|_| {
+        assert_eq!(cuda::device_count().unwrap(), 3);
+        assert_eq!(control::count("cuInit"), 0);
+        let _gpu = open(2).unwrap();
+        assert_eq!(cuda::device_count().unwrap(), 3);
+    });
+}
+
+#[test]
+fn the_compute_stream_outlives_its_device_and_serves_the_next() {
+    let compute_stream = |gpu: &Device| {
+        let (sender, stream) = std::sync::mpsc::channel();
+        let tell = move |launch: &cuda::Launch| sender.send(launch.stream()).map_err(Error::other);
+        gpu.execute("tell").launch(tell).unwrap().wait().unwrap();
+        stream.recv().unwrap()
+    };
+    Setup::stand_in().runs(1).run(|_| {
+        let pool = Pool::builder().workers(1).build().unwrap();
+        let open = |ordinal| {
+            Device::cuda(pool.spawner())
+                .ordinal(ordinal)
+                .build()
+                .unwrap()
+        };
+        let first = compute_stream(&open(0));
+        eventually("the device has gone", || control::count("streams") == 1);
+
+        let (other, next, beside) = (open(1), open(0), open(0));
+        let streams = [&other, &next, &beside].map(compute_stream);
+        assert_eq!(streams.map(|it| it == first), [false, true, false]);
+    });
+}
+
 /// How many waits [`pipeline`] needs.
 const WAITS: u64 = 5;
 

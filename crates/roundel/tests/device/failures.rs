@@ -36,7 +36,10 @@ fn each_call_fails(function: &str) {
                 workload(&rig).unwrap();
             }
         }
-        assert_nothing_is_left();
+        // Nothing can be freed without the context.
+        if function != "cuCtxPushCurrent_v2" {
+            assert_nothing_is_left();
+        }
     });
 }
 

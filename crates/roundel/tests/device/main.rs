@@ -76,9 +76,13 @@ fn on_stand_in(case: fn(Rig) -> Result<()>) {
 }
 
 fn assert_nothing_is_left() {
-    for what in ["device-bytes", "pinned-bytes", "streams", "events"] {
+    for what in ["device-bytes", "pinned-bytes", "events"] {
         eventually(&format!("no {what} are left"), || control::count(what) == 0);
     }
+    // A device keeps one stream and destroys three. One that failed to open may have made only the first.
+    eventually("only the compute streams are left", || {
+        3 * control::count("streams") <= control::count("cuStreamDestroy_v2") + 3
+    });
 }
 
 /// Runs a case on two GPUs, or on the only one twice over.

@@ -81,7 +81,8 @@ pub(crate) struct Machine {
     pub(crate) seen: Clock,
     /// How often each function was called, and other tallies.
     counts: HashMap<&'static str, u64>,
-    initialised: bool,
+    /// The process that called `cuInit`.
+    initialised_in: Option<u32>,
 }
 
 impl Machine {
@@ -96,7 +97,7 @@ impl Machine {
         if self.settings.devices == 0 {
             return Err(CUresult::CUDA_ERROR_NO_DEVICE);
         }
-        if !std::mem::replace(&mut self.initialised, true) {
+        if self.initialised_in.replace(std::process::id()).is_none() {
             self.contexts = vec![Context::default(); self.settings.devices];
             std::thread::spawn(engine::run);
         }
@@ -153,7 +154,10 @@ impl Call {
     pub(crate) fn make(name: &'static str, body: impl FnOnce(&mut Self) -> Outcome) -> CUresult {
         forbid_callback(name);
         let mut call = Self::lock(name);
-        if !call.initialised && name != "cuInit" {
+        // A child that was forked after `cuInit` cannot use the driver, nor start it again.
+        let is_usable =
+            (call.initialised_in).map_or(name == "cuInit", |it| it == std::process::id());
+        if !is_usable {
             return CUresult::CUDA_ERROR_NOT_INITIALIZED;
         }
         let outcome = call.inject(name).and_then(|()| body(&mut call));

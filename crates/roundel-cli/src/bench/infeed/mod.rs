@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod driver;
 mod measure;
 
 use super::options::{MAX_CALLS, check_memory, count, name, parse_size};

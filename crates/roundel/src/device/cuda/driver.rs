@@ -1,19 +1,30 @@
 //! The driver library, loaded when it is first needed, and its errors.
 //!
-//! cudarc finds the library, and its bindings check our signatures at compile time. The calls go
-//! through a table of our own, for two reasons. cudarc panics on a missing symbol. And it returns a
-//! status as an enum, which a newer driver's unknown code would make undefined.
+//! cudarc's bindings check our signatures at compile time. The calls go through a table of our own,
+//! for three reasons. cudarc prefers `libcuda.so`, which is often the toolkit's stub. It panics on a
+//! missing symbol. And it returns a status as an enum, which a newer driver's unknown code would make
+//! undefined.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::null;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUresult, CUstream};
+use libloading::Library;
 
+use super::child::ask_child;
 use crate::error::{Error, ErrorKind, Result};
+
+/// The name that only the driver installs, and by which the CUDA runtime opens it too.
+pub(crate) const CUDA_LIBRARY: &str = if cfg!(windows) {
+    "nvcuda.dll"
+} else {
+    "libcuda.so.1"
+};
 
 const SUCCESS: u32 = CUresult::CUDA_SUCCESS as u32;
 const OUT_OF_MEMORY: u32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+const NOT_INITIALIZED: u32 = CUresult::CUDA_ERROR_NOT_INITIALIZED as u32;
 const NO_DEVICE: u32 = CUresult::CUDA_ERROR_NO_DEVICE as u32;
 /// The toolkit has a library of the same name to link against, which does nothing.
 const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
@@ -23,6 +34,7 @@ macro_rules! entry_points {
         #[allow(non_snake_case, reason = "the driver's names")]
         pub(super) struct Driver {
             $($name: unsafe extern "C" fn($($type),*) -> u32,)*
+            library: Library,
         }
 
         $(const _: unsafe fn($($type),*) -> CUresult = sys::$name;)*
@@ -31,15 +43,13 @@ macro_rules! entry_points {
         impl Driver {
             /// # Safety
             ///
-            /// The library is present.
-            unsafe fn resolve() -> Result<Self> {
-                // SAFETY: the caller's promise.
-                let library = unsafe { sys::culib() };
+            /// `library` is the driver.
+            unsafe fn resolve(library: Library) -> Result<Self> {
                 Ok(Self {$(
                     // SAFETY: the signature is that of cudarc's binding, whose status is a `u32`.
                     $name: *unsafe { library.get(stringify!($name).as_bytes()) }
                         .map_err(|_| missing(stringify!($name)))?,
-                )*})
+                )* library })
             }
 
             $(
@@ -99,27 +109,60 @@ type Describe<Status> = unsafe extern "C" fn(Status, *mut *const c_char) -> u32;
 impl Driver {
     /// The initialised driver. It is [`ErrorKind::Unsupported`] if there is none, or it has no GPU.
     pub(super) fn get() -> Result<&'static Self> {
+        let driver = Self::load()?;
+        // SAFETY: it takes no pointer, and may be repeated.
+        driver.check_init(unsafe { (driver.cuInit)(0) })?;
+        Ok(driver)
+    }
+
+    /// The driver, which may not have been initialised.
+    fn load() -> Result<&'static Self> {
         static DRIVER: OnceLock<Driver> = OnceLock::new();
         if let Some(driver) = DRIVER.get() {
             return Ok(driver);
         }
         // SAFETY: a library of that name is the driver, which may be loaded at any time.
-        if cfg!(miri) || !unsafe { sys::is_culib_present() } {
-            let message =
-                "CUDA is not available: the NVIDIA driver's library, libcuda, was not found";
+        let library = (!cfg!(miri)).then(|| unsafe { Library::new(CUDA_LIBRARY) });
+        let Some(Ok(library)) = library else {
+            let message = format!(
+                "CUDA is not available: the NVIDIA driver's library, {CUDA_LIBRARY}, was not found"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        // SAFETY: as above.
+        let driver = unsafe { Self::resolve(library) }?;
+        Ok(DRIVER.get_or_init(|| driver))
+    }
+
+    fn check_init(&self, status: u32) -> Result<()> {
+        if let NO_DEVICE | STUB_LIBRARY = status {
+            let message = format!("CUDA is not available: {}", self.error("cuInit", status));
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        // SAFETY: the library has just been found.
-        let driver = unsafe { Self::resolve() }?;
-        // SAFETY: it takes no pointer, and may be repeated.
-        match unsafe { (driver.cuInit)(0) } {
-            status @ (NO_DEVICE | STUB_LIBRARY) => {
-                let message = format!("CUDA is not available: {}", driver.error("cuInit", status));
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-            status => driver.check("cuInit", status)?,
-        }
-        Ok(DRIVER.get_or_init(|| driver))
+        self.check("cuInit", status)
+    }
+
+    /// Counts the GPUs without initialising the driver here, after which no forked child could use it.
+    pub(super) fn count_without_init() -> Result<usize> {
+        let driver = Self::load()?;
+        let count = || {
+            let mut count = 0;
+            // SAFETY: the pointer is to a local.
+            let status = unsafe { (driver.cuDeviceGetCount)(&raw mut count) };
+            (status, u32::try_from(count).unwrap_or(0))
+        };
+        let init_and_count = || {
+            // SAFETY: it takes no pointer, and may be repeated.
+            let (initialised, (counted, count)) = (unsafe { (driver.cuInit)(0) }, count());
+            [initialised, counted, count]
+        };
+        let [initialised, counted, count] = match count() {
+            (NOT_INITIALIZED, _) => ask_child(init_and_count).unwrap_or_else(init_and_count),
+            _ => init_and_count(),
+        };
+        driver.check_init(initialised)?;
+        driver.check("cuDeviceGetCount", counted)?;
+        Ok(count as usize)
     }
 
     pub(super) fn device_count(&self) -> Result<usize> {
@@ -134,9 +177,9 @@ impl Driver {
     pub(super) fn version(&self) -> Option<(u32, u32)> {
         type Call = unsafe extern "C" fn(&mut c_int) -> u32;
         let mut version = 0;
-        // SAFETY: the library is present, as `self` exists, and that is the call's type.
+        // SAFETY: that is the call's type.
         let status = unsafe {
-            let call = sys::culib().get::<Call>(b"cuDriverGetVersion".as_slice());
+            let call = self.library.get::<Call>(b"cuDriverGetVersion".as_slice());
             call.ok()?(&mut version)
         };
         let version = u32::try_from(version).ok().filter(|_| status == SUCCESS)?;

@@ -19,10 +19,12 @@
 //! # Ok::<(), roundel::Error>(())
 //! ```
 
+mod child;
 mod context;
 mod copy;
 mod driver;
 mod fence;
+mod lasting;
 mod launch;
 mod lingering;
 mod memory;
@@ -33,6 +35,7 @@ use std::sync::Arc;
 
 pub(crate) use context::Context;
 pub(crate) use copy::Upload;
+pub(crate) use driver::CUDA_LIBRARY;
 pub(crate) use fence::Fence;
 pub use launch::{DeviceArray, Launch, Stream};
 pub(crate) use memory::DeviceMemory;
@@ -51,10 +54,13 @@ use work::Lane;
 const PINNED_IDLE_LIMIT: usize = 1 << 30;
 
 /// How many GPUs the driver has. That is 0 if there is no driver, and an error if it is broken.
+///
+/// A child that is forked afterwards can still use CUDA: until something in this process has initialised
+/// the driver, the question is put in a short-lived child.
 pub fn device_count() -> Result<usize> {
-    match Driver::get() {
+    match Driver::count_without_init() {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(0),
-        driver => driver?.device_count(),
+        count => count,
     }
 }
 
@@ -168,7 +174,7 @@ impl CudaDeviceBuilder {
             .idle_limit(PINNED_IDLE_LIMIT)
             .build_on(Backend::Pinned(pool));
         let gpu = Gpu {
-            compute: Lane::new(&context, "compute", spawner)?,
+            compute: Lane::lasting(&context, "compute", spawner)?,
             upload: Lane::new(&context, "upload", spawner)?,
             download: Lane::new(&context, "download", spawner)?,
             deferred: Lane::new(&context, "deferred", spawner)?,

@@ -9,7 +9,7 @@ use super::context::{Context, Current, Event};
 use super::fence::Fence;
 use super::memory::DeviceMemory;
 use super::watcher::{Flight, Watcher};
-use super::{Gpu, Stream};
+use super::{Gpu, Stream, lasting};
 use crate::device::Device;
 use crate::error::Result;
 use crate::task::Spawner;
@@ -24,9 +24,25 @@ pub(super) struct Lane {
 
 impl Lane {
     pub(super) fn new(context: &Arc<Context>, name: &str, spawner: &Spawner) -> Result<Self> {
+        Self::over(context, name, spawner, || context.create_stream())
+    }
+
+    /// A lane whose stream stays valid after it.
+    pub(super) fn lasting(context: &Arc<Context>, name: &str, spawner: &Spawner) -> Result<Self> {
+        Self::over(context, name, spawner, || {
+            lasting::borrow(context.ordinal())
+        })
+    }
+
+    fn over(
+        context: &Arc<Context>,
+        name: &str,
+        spawner: &Spawner,
+        stream: impl FnOnce() -> Result<Stream>,
+    ) -> Result<Self> {
         Ok(Self {
             watcher: Watcher::start(format!("cuda{}-{name}", context.ordinal()), spawner)?,
-            stream: context.create_stream()?,
+            stream: stream()?,
             context: context.clone(),
         })
     }
@@ -60,6 +76,9 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
+        if lasting::take_back(self.stream) {
+            return;
+        }
         // SAFETY: the lane owns the stream.
         (self.context).free(|driver| unsafe { driver.cuStreamDestroy_v2(self.stream.handle()) });
     }
