@@ -78,7 +78,7 @@ pub(crate) fn issue<'py>(
             arguments.push(Argument::Written);
             execution = execution.donate(handle);
         } else {
-            arguments.push(Argument::Read(handle.usage().or_raise(py)?));
+            arguments.push(Argument::Read(handle.own_usage().or_raise(py)?));
             execution = execution.read(handle);
         }
     }
@@ -118,7 +118,7 @@ impl Step {
         };
         let (results, done) = execution
             .run_untyped(|inputs, outputs| lifecycle::enter(|py| step.run(py, inputs, outputs)))?;
-        let held: roundel::Result<_> = results.iter().map(roundel::Buffer::usage).collect();
+        let held: roundel::Result<_> = results.iter().map(roundel::Buffer::own_usage).collect();
         *lock(&usages) = held?;
         Ok((results, done))
     }

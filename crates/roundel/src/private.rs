@@ -27,7 +27,7 @@ pub mod prelude {
     use std::time::{Duration, Instant};
 
     use super::network::{Network, Port};
-    use crate::buffer::{ExternalRef, Usage};
+    use crate::buffer::{Buffer, ExternalRef, Usage};
     use crate::collective::{Communicator, CommunicatorBuilder, Op};
     use crate::task::{Pending, Spawner, Token};
     use crate::tensor::{ArrayShape, Element};
@@ -74,6 +74,10 @@ pub mod prelude {
             all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
             connect: impl FnOnce(Port) -> Result<Box<dyn Network>>
         ) -> Result<Communicator> = (self, rank, size, all_gather, connect);
+    }
+
+    expose! { PrivateBuffer for Buffer:
+        fn own_usage(&self) -> Result<Usage> = (self);
     }
 
     expose! { PrivateUsage for Usage:

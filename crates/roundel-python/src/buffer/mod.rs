@@ -46,7 +46,7 @@ impl Buffer {
         device: &Bound<'py, Device>,
         handle: roundel::Buffer,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let usage = handle.usage();
+        let usage = handle.own_usage();
         let buffer = Self {
             cause: usage.map_or_else(|_| Cause::default(), |it| Cause::of(it.defined())),
             array: handle.shape().leaves()[0].clone(),
@@ -88,8 +88,8 @@ impl Buffer {
     fn usage_on_host(&self, py: Python<'_>) -> PyResult<Usage> {
         let handle = self.handle(py)?;
         let usage = match handle.device().pinned() {
-            Some(pinned) => py.detach(|| handle.copy_to(pinned)?.usage()),
-            None => handle.usage(),
+            Some(pinned) => py.detach(|| handle.copy_to(pinned)?.own_usage()),
+            None => handle.own_usage(),
         };
         usage.or_raise(py)
     }
@@ -106,7 +106,7 @@ impl Buffer {
         let deadline = deadline_or_forever(py, timeout)?;
         if self.is_on_gpu() {
             // The copy then queues behind no other, and a step that waits for itself is told so.
-            let usage = self.handle(py)?.usage();
+            let usage = self.handle(py)?.own_usage();
             blocking(py, || usage?.wait_until(deadline))?.or_raise(py)?;
         }
         let usage = self.usage_on_host(py)?;

@@ -62,7 +62,7 @@ pub(crate) fn export<'py>(
             .then(|| buffer.copy_to(buffer.device()))
             .transpose()?;
         let buffer = copy.as_ref().unwrap_or(buffer);
-        buffer.usage()?.wait_until_enqueued(forever())?;
+        buffer.own_usage()?.wait_until_enqueued(forever())?;
         // SAFETY: the protocol has the consumer name a live stream of the array's device.
         unsafe { buffer.external_ref()?.export(stream) }
     });

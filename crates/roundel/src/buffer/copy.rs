@@ -45,8 +45,8 @@ impl Buffer {
     /// failed allocation, becomes the copy's error.
     pub fn copy_to(&self, device: &Device) -> Result<Buffer> {
         let source = match device.memory_space() {
-            MemorySpace::Host => self.usage()?.on_host()?,
-            _ => self.usage()?,
+            MemorySpace::Host => self.own_usage()?.on_host()?,
+            _ => self.own_usage()?,
         };
         Ok(source.copy(Part::Whole, self.shape().clone(), device))
     }
@@ -58,14 +58,16 @@ impl Usage {
         self.0.gpu().is_some()
     }
 
-    /// This very usage, or for a GPU's buffer that of a copy on its way to pinned memory.
+    /// This very usage, or for a GPU's buffer that of a copy on its way to pinned memory. Either is
+    /// [Roundel's own](Buffer::own_usage).
     #[inline]
-    pub(crate) fn on_host(self) -> Result<Self> {
+    pub(crate) fn on_host(mut self) -> Result<Self> {
+        self.1 = None;
         let Some(gpu) = self.0.gpu() else {
             return Ok(self);
         };
         let (shape, pinned) = (self.shape().clone(), gpu.staging().clone());
-        self.copy(Part::Whole, shape, &pinned).usage()
+        self.copy(Part::Whole, shape, &pinned).own_usage()
     }
 
     /// As [`Self::copy_into`], for a new buffer of `shape`.

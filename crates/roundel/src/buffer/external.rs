@@ -23,7 +23,7 @@ impl Buffer {
     pub fn external_ref(&self) -> Result<ExternalRef> {
         self.with_storage(|storage| {
             storage.pins.fetch_add(1, Relaxed);
-            ExternalRef(Usage(storage.clone()))
+            ExternalRef(Usage(storage.clone(), None))
         })
     }
 }
@@ -34,7 +34,7 @@ impl Usage {
     /// A donation or a release that is already waiting for this usage fails.
     pub(crate) fn pin(&self) -> ExternalRef {
         self.0.pin_late();
-        ExternalRef(Usage(self.0.clone()))
+        ExternalRef(Usage(self.0.clone(), None))
     }
 }
 

@@ -100,7 +100,7 @@ impl Buffer {
 
     /// The event that resolves when every leaf has been written, or with the first writer's error.
     pub fn ready(&self) -> Result<Token> {
-        Ok(self.usage()?.token().clone())
+        Ok(self.own_usage()?.token().clone())
     }
 
     /// Invalidates the handle, without waiting. Deleting twice is fine.

@@ -39,6 +39,7 @@ mod execute;
 mod export;
 mod external;
 mod handle;
+mod holder;
 mod import;
 mod read;
 mod storage;

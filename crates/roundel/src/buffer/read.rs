@@ -26,7 +26,7 @@ impl<'a> Leaf<'a> {
 
     /// The event that resolves when this leaf has been written, or with its writer's error.
     pub fn ready(&self) -> Result<Token> {
-        Ok(self.buffer.usage()?.0.leaf_ready(self.index))
+        Ok(self.buffer.own_usage()?.0.leaf_ready(self.index))
     }
 
     /// As [`Buffer::view`].
@@ -38,7 +38,7 @@ impl<'a> Leaf<'a> {
     /// As [`Buffer::to_vec`].
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         access::check_dtype(self.shape(), T::DTYPE)?;
-        let usage = self.buffer.usage()?;
+        let usage = self.buffer.own_usage()?;
         if let Some(gpu) = usage.0.gpu() {
             usage.0.check_can_be_defined()?;
             // A download that has to wait would queue behind others, which may wait for longer.
@@ -118,7 +118,7 @@ impl Buffer {
     pub fn logical_shape(&self) -> Result<Shape> {
         match self.shape().is_dynamic() {
             true => {
-                let usage = self.usage()?;
+                let usage = self.own_usage()?;
                 usage.0.wait()?;
                 logical_shape(usage.on_host()?.input()?)
             }
@@ -163,13 +163,13 @@ impl Buffer {
 
     fn schedule_read(&self, destination: Share, form: Form) {
         let len = destination.bytes().len();
-        let source = self.usage().and_then(|usage| {
+        let source = self.own_usage().and_then(|usage| {
             self.check_read(form, len)?;
             match form {
                 Form::Raw { offset } if self.device().is_gpu() => {
                     let (part, shape) = (Part::Bytes(offset), Shape::of::<u8>([len])?);
                     let staged = usage.copy(part, shape, self.device().staging());
-                    Ok((staged.usage()?, Form::Raw { offset: 0 }))
+                    Ok((staged.own_usage()?, Form::Raw { offset: 0 }))
                 }
                 _ => Ok((usage.on_host()?, form)),
             }

@@ -14,15 +14,17 @@ use std::mem;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use smallvec::SmallVec;
 
+use super::holder::Holder;
 use crate::device::cuda::DeviceMemory;
 use crate::device::{Device, Memory, Turn};
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::{Loan, Resolver, Token};
 use crate::tensor::Shape;
+use crate::wait::registry::add_member;
 use crate::wait::sync::Mutex;
 
 /// One item for each leaf of a shape, depth first.
@@ -84,6 +86,8 @@ pub(super) enum Slot {
 struct Ending {
     heir: Option<Box<(Heir, Device)>>,
     first_usage_error: Option<Error>,
+    /// Of the usages that the program has taken.
+    holders: Vec<Weak<Holder>>,
 }
 
 /// Who gets the memory when nothing uses it any more.
@@ -250,9 +254,24 @@ impl Storage {
         }
     }
 
+    pub(super) fn note_holder(&self, holder: &Arc<Holder>) {
+        add_member(&mut self.ending.lock().holders, Arc::downgrade(holder));
+    }
+
     /// Lets go, leaving the memory to `heir`, on the account of `device`.
     pub(super) fn bequeath(self: Arc<Self>, heir: Heir, device: &Device) {
-        self.ending.lock().heir = Some(Box::new((heir, device.clone())));
+        let what = match heir {
+            Heir::Donation(_) => "donation",
+            Heir::Release(_) => "release",
+        };
+        let mut ending = self.ending.lock();
+        ending.heir = Some(Box::new((heir, device.clone())));
+        let holders = mem::take(&mut ending.holders);
+        drop(ending);
+        for holder in holders.iter().filter_map(Weak::upgrade) {
+            let heir = format!("the {what} of {} on {device}", self.shape);
+            holder.holds_up(heir, device.wait_policy());
+        }
         self.disinherit_if_pinned();
     }
 

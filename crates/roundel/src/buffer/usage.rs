@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::holder::Holder;
 use super::storage::Storage;
 use super::{Buffer, Input};
 use crate::error::{Error, Result};
@@ -13,13 +14,22 @@ use crate::tensor::Shape;
 /// A reader's hold on a buffer: until it ends, the memory is neither freed nor overwritten.
 ///
 /// Any number may overlap, and they outlast the handle. Dropping one ends it as a success.
-pub struct Usage(pub(super) Arc<Storage>);
+pub struct Usage(pub(super) Arc<Storage>, pub(super) Option<Arc<Holder>>);
 
 impl Buffer {
     /// Starts a usage, without waiting for the data.
-    #[inline]
     pub fn usage(&self) -> Result<Usage> {
-        self.with_storage(|storage| Usage(storage.clone()))
+        let holder = Holder::here();
+        self.with_storage(|storage| {
+            storage.note_holder(&holder);
+            Usage(storage.clone(), Some(holder))
+        })
+    }
+
+    /// A usage for work of Roundel's own, which ends it whatever this thread goes on to do.
+    #[inline]
+    pub(crate) fn own_usage(&self) -> Result<Usage> {
+        self.with_storage(|storage| Usage(storage.clone(), None))
     }
 }
 
@@ -31,6 +41,7 @@ impl Usage {
 
     /// Resolves when the data may be read, or with the writer's error.
     pub fn token(&self) -> &Token {
+        self.touch();
         self.0.ready()
     }
 
@@ -48,6 +59,7 @@ impl Usage {
 
     /// The data, or the writer's error. Blocks until [`token`](Self::token) has resolved.
     pub fn input(&self) -> Result<Input<'_>> {
+        self.touch();
         self.0.wait()?;
         Ok(Input::new(&self.0.shape, &self.0.slots))
     }
@@ -61,6 +73,11 @@ impl Usage {
     /// Ends the usage with an error, which [`Buffer::release`] reports. The data stays valid.
     pub fn fail(self, error: Error) {
         self.0.record_usage_error(error);
+    }
+
+    #[inline]
+    fn touch(&self) {
+        self.1.iter().for_each(|holder| holder.touch());
     }
 }
 

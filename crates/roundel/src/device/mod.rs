@@ -39,6 +39,7 @@ pub use memory::{Memory, MemorySpace};
 pub(crate) use share::Share;
 pub(crate) use stream::{Job, Turn};
 
+use crate::WaitPolicy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::Spawner;
 use allocator::{Age, Allocator};
@@ -56,6 +57,7 @@ struct Inner {
     id: usize,
     spawner: Spawner,
     backend: Backend,
+    policy: WaitPolicy,
     /// Of host memory. Padded away from the reference count, which every new buffer changes.
     allocator: CachePadded<Allocator<Block>>,
     stream: Stream,
@@ -76,6 +78,7 @@ impl Device {
             id: 0,
             memory_limit: None,
             idle_limit: DEFAULT_IDLE_LIMIT,
+            policy: WaitPolicy::default(),
         }
     }
 
@@ -107,6 +110,11 @@ impl Device {
             Backend::Cuda(gpu) => gpu.trim_memory(),
             _ => self.0.allocator.trim(),
         }
+    }
+
+    /// When to warn of a donation or a release that is held up.
+    pub(crate) fn wait_policy(&self) -> &WaitPolicy {
+        &self.0.policy
     }
 
     /// Charges a host device for `len` bytes, and finds a block for them.
@@ -164,6 +172,7 @@ pub struct CpuDeviceBuilder {
     id: usize,
     memory_limit: Option<usize>,
     idle_limit: usize,
+    policy: WaitPolicy,
 }
 
 impl CpuDeviceBuilder {
@@ -188,6 +197,10 @@ impl CpuDeviceBuilder {
         }
     }
 
+    pub(crate) fn wait_policy(self, policy: WaitPolicy) -> Self {
+        Self { policy, ..self }
+    }
+
     /// Makes the device. It takes no memory and no thread until it is used.
     pub fn build(self) -> Device {
         self.build_on(Backend::Cpu)
@@ -198,6 +211,7 @@ impl CpuDeviceBuilder {
             id: self.id,
             spawner: self.spawner,
             backend,
+            policy: self.policy,
             allocator: CachePadded::new(Allocator::new(self.memory_limit, self.idle_limit)),
             stream: Stream::default(),
         }))

@@ -46,8 +46,8 @@ impl FeedBuilder {
 
     /// Sets when a blocked sender, or a blocked receiver of an infeed, warns and fails.
     ///
-    /// By default they warn after 30 seconds and never fail. The receiver of an outfeed does neither,
-    /// as a program may have nothing to report for hours.
+    /// By default they warn after 30 seconds and never fail. The receiver of an outfeed never fails,
+    /// and warns only if its producer seems to have gone, as a program may have nothing to report for hours.
     pub fn wait_policy(self, policy: WaitPolicy) -> Self {
         Self { policy, ..self }
     }
@@ -82,6 +82,7 @@ impl FeedBuilder {
             pinned: (slots.memory_space() == MemorySpace::Pinned).then(|| slots.clone()),
             upload_to: receiver.is_gpu().then(|| receiver.clone()),
             name: format!("the {kind} of {device}"),
+            is_outfeed: matches!(self.direction, Direction::Out),
             budget,
             sender_policy: policy,
             receiver_policy,

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::builder::{Direction, FeedBuilder};
 use super::item::{Item, Parcel};
-use super::queue::{Patience, Queue};
+use super::queue::{Patience, Queue, Share};
 use super::slot::{Slot, check_slice};
 use crate::buffer::Buffer;
 use crate::device::{Device, Memory};
@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 /// The [module](super) has an example.
 #[derive(Clone)]
 pub struct Feed {
-    queue: Arc<Queue>,
+    queue: Share,
     device: Device,
     expected: Option<Shape>,
     zeroes_slots: bool,
@@ -57,7 +57,7 @@ impl Feed {
     }
 
     pub(super) fn new(queue: Arc<Queue>, device: Device) -> Self {
-        let expected = None;
+        let (queue, expected) = (Share::new(queue), None);
         Self {
             queue,
             device,
@@ -164,7 +164,7 @@ impl Feed {
     }
 
     fn send_buffer(&self, buffer: &Buffer, patience: Patience) -> Result<()> {
-        let usage = buffer.usage()?;
+        let usage = buffer.own_usage()?;
         Slot::reserve(&self.queue, buffer.shape(), patience)?.send_usage(usage)
     }
 }
@@ -176,7 +176,8 @@ impl Feed {
     ///
     /// The buffer is defined, and counts against the budget until its memory is freed, donated or
     /// released. An item that was pushed as a buffer that then failed gives that error in its turn,
-    /// and the feed goes on.
+    /// and the feed goes on. If a sender's panic dropped its handle and this one alone is left, an empty
+    /// feed gives [`ErrorKind::Panicked`] until something is sent.
     ///
     /// A GPU's infeed does not wait for the item's upload: whatever uses the buffer does.
     pub fn pop(&self) -> Result<Option<Buffer>> {
@@ -207,6 +208,7 @@ impl Feed {
     }
 
     fn receive(&self, patience: Patience) -> Result<Option<Buffer>> {
+        self.queue.note_receive();
         let Some(item) = self.queue.receive(patience)? else {
             return Ok(None);
         };
@@ -269,6 +271,8 @@ impl Feed {
     /// Runs `work` and then closes the feed, with its error or panic as the cause if it has one.
     /// A loader that runs inside this cannot leave receivers waiting.
     pub fn close_after<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // While this lives, receivers wait for the cause even if a panic drops the other handles.
+        let _share = self.queue.clone();
         let outcome = catch("a feed's user", work);
         self.queue.close(outcome.as_ref().err());
         outcome

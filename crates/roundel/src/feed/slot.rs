@@ -123,7 +123,7 @@ impl<'a> Slot<'a> {
                 "expected a buffer of {expected}, found {found}"
             )));
         }
-        self.send_usage(buffer.usage()?)
+        self.send_usage(buffer.own_usage()?)
     }
 
     #[inline(never)]
@@ -182,6 +182,7 @@ impl<'a> Slot<'a> {
 
     #[cold]
     fn abandon(&mut self) {
+        self.queue.note_abandoned_slot();
         self.queue.unreserve(self.shape);
         drop(self.leaves.take());
     }

@@ -74,8 +74,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Sets when a wait for another replica warns and fails. Feeds and the pool warn in the same way,
-    /// and never fail.
+    /// Sets when a wait for another replica warns and fails. Feeds, devices and the pool warn in the same
+    /// way, and never fail.
     pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
         self.feeds.policy = Some(policy);
         self
@@ -121,8 +121,13 @@ impl RuntimeBuilder {
                 .ordinal(gpus[id])
                 .id(id)
                 .memory_limit(limit)
+                .wait_policy(policy.clone())
                 .build(),
-            None => Ok(Device::cpu(&spawner).id(id).memory_limit(limit).build()),
+            None => Ok(Device::cpu(&spawner)
+                .id(id)
+                .memory_limit(limit)
+                .wait_policy(policy.clone())
+                .build()),
         };
         let devices: Vec<Device> = (0..count).map(device).collect::<Result<_>>()?;
         let launched = self.joins_job && Communicator::is_launched();

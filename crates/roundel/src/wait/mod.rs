@@ -3,7 +3,7 @@
 //! A wait passes through three stages, and most end in the first. It polls with the processor's
 //! pause instruction, which needs no clock and no system call. It then polls between yields, which
 //! lets any other runnable thread have the core. Last, it parks on a [`Signal`]. If it stays
-//! parked, it goes on the [`record`].
+//! parked, it goes on the [`record`], and looks for the cause of a [`stall`].
 
 pub(crate) mod fork;
 mod futex;
@@ -11,7 +11,9 @@ mod hook;
 pub(crate) mod interrupt;
 mod policy;
 pub(crate) mod record;
+pub(crate) mod registry;
 mod signal;
+pub(crate) mod stall;
 pub(crate) mod sync;
 
 use std::cell::Cell;
@@ -24,6 +26,7 @@ pub use interrupt::interruptible;
 pub use policy::{WaitPolicy, Warning};
 use record::{Entry, Kind, Record};
 pub(crate) use signal::Signal;
+use stall::{Lookout, Stall};
 
 /// Polls before the first yield: a few microseconds. More would hold a core that the awaited thread
 /// may need; fewer would put a system call into ordinary hand-overs between cores.
@@ -86,6 +89,7 @@ pub(crate) struct Wait<'a> {
     warn_at: Option<Instant>,
     interrupted: bool,
     about: Option<&'a dyn Fn() -> Record>,
+    suspect: Option<&'a dyn Fn(Stall)>,
     /// It outlasts a warning, so that ranks which warn together see each other.
     entry: Option<Entry>,
 }
@@ -102,6 +106,7 @@ impl<'a> Wait<'a> {
             warn_at: None,
             interrupted: false,
             about: None,
+            suspect: None,
             entry: None,
         }
     }
@@ -125,6 +130,13 @@ impl<'a> Wait<'a> {
     #[inline]
     pub(crate) fn about(mut self, describe: &'a dyn Fn() -> Record) -> Self {
         self.about = Some(describe).filter(|_| !cfg!(roundel_loom));
+        self
+    }
+
+    /// Gives a wait that is [recorded](Self::about) a [suspect](stall::Suspect) of its own.
+    #[inline]
+    pub(crate) fn suspecting(mut self, look: &'a dyn Fn(Stall)) -> Self {
+        self.suspect = Some(look);
         self
     }
 
@@ -219,7 +231,8 @@ impl<'a> Wait<'a> {
     fn park<T>(&mut self, signal: &Signal, poll: &mut dyn FnMut() -> Option<T>) -> Waited<T> {
         // A wait that cannot time out may be keeping memory alive for another thread.
         let mut check_at = self.deadline.and_then(|_| interrupt::next_check());
-        let mut record_at = self.about.map(|_| Instant::now() + record::DELAY);
+        let mut lookout = self.about.map(|_| Lookout::new(Instant::now()));
+        let mut record_at = lookout.as_ref().map(|it| it.due);
         loop {
             let ticket = signal.mark();
             if let Some(value) = poll() {
@@ -234,7 +247,8 @@ impl<'a> Wait<'a> {
                     None => Waited::TimedOut,
                 };
             }
-            let chore = check_at.into_iter().chain(record_at).min();
+            let look_at = lookout.as_ref().map(|it| it.due);
+            let chore = [check_at, record_at, look_at].into_iter().flatten().min();
             signal.sleep(ticket, left.into_iter().chain(chore.map(until)).min());
             // Looking before marking again spares the next notifier a system call.
             if let Some(value) = poll() {
@@ -242,6 +256,9 @@ impl<'a> Wait<'a> {
             }
             if record_at.map(until) == Some(Duration::ZERO) {
                 record_at = self.record();
+            }
+            if let Some(lookout) = lookout.as_mut().filter(|it| until(it.due).is_zero()) {
+                lookout.look(self.suspect);
             }
             if check_at.map(until) == Some(Duration::ZERO) {
                 self.interrupted = interrupt::is_interrupted();

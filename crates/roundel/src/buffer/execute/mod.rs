@@ -274,7 +274,7 @@ impl Call<'_> {
         }
         let mut donations = donations.into_iter().map(Reserved::Donate);
         let mut reserve = |operand: &Operand<'_>| match operand {
-            Operand::Read(buffer) => self.device.own(buffer)?.usage().map(Reserved::Read),
+            Operand::Read(buffer) => self.device.own(buffer)?.own_usage().map(Reserved::Read),
             Operand::Donate(_) => Ok(donations.next().expect("each donor has its donation")),
             Operand::Output(shape) => Ok(Reserved::Output(shape.clone())),
         };

@@ -42,6 +42,7 @@ pub(crate) use memory::DeviceMemory;
 
 use super::allocator::Allocator;
 use super::{Backend, Device, MemoryStats};
+use crate::WaitPolicy;
 use crate::error::{ErrorKind, Result};
 use crate::task::Spawner;
 use context::DeviceBlock;
@@ -113,6 +114,7 @@ pub struct CudaDeviceBuilder {
     memory_limit: Option<usize>,
     idle_limit: usize,
     pinned_limit: Option<usize>,
+    policy: WaitPolicy,
 }
 
 impl CudaDeviceBuilder {
@@ -156,6 +158,10 @@ impl CudaDeviceBuilder {
         }
     }
 
+    pub(crate) fn wait_policy(self, policy: WaitPolicy) -> Self {
+        Self { policy, ..self }
+    }
+
     /// Opens the GPU. With no driver, or no such GPU, this is [`ErrorKind::Unsupported`].
     pub fn build(self) -> Result<Device> {
         let ordinal = self.ordinal;
@@ -169,7 +175,7 @@ impl CudaDeviceBuilder {
             context: context.clone(),
             lingering: Arc::default(),
         };
-        let host = Device::cpu(spawner).id(id);
+        let host = Device::cpu(spawner).id(id).wait_policy(self.policy);
         let pinned = (host.clone().memory_limit(self.pinned_limit))
             .idle_limit(PINNED_IDLE_LIMIT)
             .build_on(Backend::Pinned(pool));
@@ -199,6 +205,7 @@ impl Device {
             memory_limit: None,
             idle_limit: usize::MAX,
             pinned_limit: None,
+            policy: WaitPolicy::default(),
         }
     }
 

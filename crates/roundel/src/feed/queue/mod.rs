@@ -6,15 +6,19 @@
 //! therefore the senders' business alone. They learn of freed memory when they run short of it.
 
 mod doze;
+mod producers;
 mod reserve;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
 
 use self::doze::{Alarm, Habit};
+use self::producers::Producers;
+pub(super) use self::producers::Share;
 use super::FeedStats;
 use super::item::{Inbox, Item};
 use super::lane::{Reader, Writer, lane};
@@ -48,6 +52,7 @@ pub(super) enum Patience {
 pub(super) struct Settings {
     /// What messages call the feed.
     pub(super) name: String,
+    pub(super) is_outfeed: bool,
     pub(super) budget: usize,
     /// Where slots get their memory, if it is pinned.
     pub(super) pinned: Option<Device>,
@@ -61,6 +66,7 @@ pub(super) struct Queue {
     pub(super) settings: Settings,
     /// Set under the senders' lock, so that it follows every item that was accepted.
     closed: AtomicBool,
+    producers: Producers,
     senders: CachePadded<Mutex<Senders>>,
     receivers: CachePadded<Mutex<Receivers>>,
     returns: CachePadded<Mutex<Writer<Box<Leaf>>>>,
@@ -84,6 +90,8 @@ struct Senders {
     /// Bytes ever sent, wrapping.
     sent: usize,
     cause: Option<Error>,
+    /// For an outfeed, the life of each thread that has sent.
+    threads: Vec<Weak<()>>,
 }
 
 struct Receivers {
@@ -114,6 +122,7 @@ impl Queue {
                 filling: 0,
                 sent: 0,
                 cause: None,
+                threads: Vec::new(),
             })),
             receivers: CachePadded::new(Mutex::new(Receivers {
                 inbox: Inbox::new(inbox),
@@ -122,6 +131,7 @@ impl Queue {
             returns: CachePadded::new(Mutex::new(returns)),
             settings,
             closed: AtomicBool::new(false),
+            producers: Producers::default(),
             room: Signal::default(),
             arrivals: Signal::default(),
             alarm: Alarm::default(),
@@ -137,6 +147,7 @@ impl Queue {
             drop(senders);
             return Err(item.discard(error));
         }
+        self.note_send(&mut senders);
         senders.sent = senders.sent.wrapping_add(charge);
         senders.outbox.push(item);
         if trace::may_be_on() {
@@ -170,7 +181,7 @@ impl Queue {
     #[inline]
     fn poll_item(&self) -> Option<Result<Option<Item>>> {
         // Read before the lane, or an item sent just before the close could be missed.
-        let closed = self.is_closed();
+        let (deserted, closed) = (self.is_deserted(), self.is_closed());
         let mut receivers = self.receivers.lock();
         if let Some(item) = receivers.inbox.pop() {
             receivers.received = receivers.received.wrapping_add(item.charge());
@@ -180,9 +191,12 @@ impl Queue {
             }
             return Some(Ok(Some(item)));
         }
-        let drained = closed && !receivers.inbox.is_held_up();
+        let drained = (closed || deserted) && !receivers.inbox.is_held_up();
         drop(receivers);
-        drained.then(|| self.senders.lock().cause.clone().map_or(Ok(None), Err))
+        drained.then(|| match closed {
+            true => self.senders.lock().cause.clone().map_or(Ok(None), Err),
+            false => Err(self.deserted()),
+        })
     }
 
     #[inline]
@@ -256,8 +270,15 @@ impl Queue {
                 format_args!("{}: {}", self.settings.name, lack()),
             )
         };
+        let has_warned = Cell::new(false);
+        let look = |stall| {
+            if self.settings.is_outfeed && std::ptr::eq(signal, &self.arrivals) {
+                self.look_for_producer(stall, &has_warned);
+            }
+        };
         let mut wait = Wait::with_policy(policy)
             .about(&describe)
+            .suspecting(&look)
             .deadline(match patience {
                 Patience::Until(deadline) => Some(deadline),
                 Patience::None | Patience::Policy => None,
@@ -302,6 +323,9 @@ impl Queue {
     fn no_item(&self) -> String {
         match self.receivers.lock().inbox.is_held_up() {
             true => "the next item's buffer is not defined yet".to_owned(),
+            false if self.producer_has_panicked() => {
+                "there is no item since a producer panicked".to_owned()
+            }
             false => "there is no item".to_owned(),
         }
     }

@@ -18,7 +18,7 @@ pub use lease::{Claim, Lease};
 use self::lease::Parcel;
 use self::table::{Conditions, Party, Table};
 use crate::task::Pending;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, WaitPolicy};
 
 /// A table in which a producer lends memory `M`, with metadata `D`, to the consumer of the same key.
 ///
@@ -69,7 +69,13 @@ pub struct Listing<K> {
 impl<K, M, D> HandOff<K, M, D> {
     /// An empty table. The step id appears in messages and listings.
     pub fn new(step: u64) -> Self {
-        Self(Arc::new(Owner(Arc::new(Table::new(step)))))
+        Self::with_wait_policy(step, WaitPolicy::default())
+    }
+
+    /// An empty table that warns as `policy` says, when an offer and a claim wait on different keys in
+    /// an idle process. Only a [deadline](Terms::deadline) fails them.
+    pub fn with_wait_policy(step: u64, policy: WaitPolicy) -> Self {
+        Self(Arc::new(Owner(Arc::new(Table::new(step, policy)))))
     }
 
     /// Starts an offer or a claim on `key`.

@@ -15,11 +15,13 @@ use super::lease::{Inbox, Parcel};
 use super::timer::{Alarm, Timer};
 use crate::error::contain;
 use crate::task::together;
+use crate::wait::stall::{SUSPECTS, Stall, Suspect};
 use crate::wait::sync::Mutex;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, WaitPolicy};
 
 pub(super) struct Table<K, M, D> {
     pub(super) step: u64,
+    policy: WaitPolicy,
     hasher: RandomState,
     state: Mutex<State<K, M, D>>,
     pub(super) timer: Arc<Timer>,
@@ -29,8 +31,9 @@ struct State<K, M, D> {
     /// Ordered by a hash taken beforehand, so that a key's `hash` never runs under the lock.
     entries: BTreeMap<EntryId, Entry<K, M, D>>,
     arrivals: u64,
-    #[cfg_attr(roundel_loom, expect(dead_code))]
     is_enrolled: bool,
+    /// How many had arrived at the last warning, which was about all of them.
+    warned_of: u64,
     aborted: Option<Error>,
 }
 
@@ -124,6 +127,39 @@ impl<K: Debug + Send + Sync, M: Send, D: Send> Withdraw for Table<K, M, D> {
     }
 }
 
+/// A mistyped key leaves a producer and a consumer waiting side by side.
+impl<K: Debug + Send + Sync, M: Send, D: Send> Suspect for Table<K, M, D> {
+    fn look(&self, Stall { idle, .. }: Stall) {
+        if !self.policy.warns_by(idle) {
+            return;
+        }
+        let mut state = self.state.lock();
+        let latest = |side| {
+            let entries = state.entries.iter().filter(|it| it.1.party.side() == side);
+            let (id, entry) = entries.max_by_key(|it| it.0.arrival)?;
+            Some((id.arrival, Arc::clone(&entry.key)))
+        };
+        let (offer, claim) = (latest(Side::Producer), latest(Side::Consumer));
+        let newest = offer
+            .as_ref()
+            .zip(claim.as_ref())
+            .map(|(offer, claim)| offer.0.max(claim.0));
+        let is_new = newest.is_some_and(|arrival| arrival > state.warned_of);
+        if is_new {
+            state.warned_of = state.arrivals;
+        }
+        let (step, waiting) = (self.step, state.entries.len());
+        drop(state);
+        if let (true, Some((_, offered)), Some((_, claimed))) = (is_new, offer, claim) {
+            let message = format!(
+                "hand-off of step {step}: the process has been idle for {idle:.1?}, and no two keys \
+                 match: of {waiting} waiting, a producer has {offered:?} and a consumer {claimed:?}"
+            );
+            self.policy.warn(message, Vec::new());
+        }
+    }
+}
+
 /// What a newcomer finds on its key.
 enum Found<K, M, D> {
     Nobody,
@@ -166,14 +202,16 @@ impl<K: Eq, M, D> State<K, M, D> {
 }
 
 impl<K, M, D> Table<K, M, D> {
-    pub(super) fn new(step: u64) -> Self {
+    pub(super) fn new(step: u64, policy: WaitPolicy) -> Self {
         Self {
             step,
+            policy,
             hasher: RandomState::new(),
             state: Mutex::new(State {
                 entries: BTreeMap::new(),
                 arrivals: 0,
                 is_enrolled: false,
+                warned_of: 0,
                 aborted: None,
             }),
             timer: Arc::default(),
@@ -259,9 +297,10 @@ where
                 return None;
             }
         };
-        #[cfg(not(roundel_loom))]
         if !std::mem::replace(&mut state.is_enrolled, true) {
-            super::census::enrol(Arc::<Self>::downgrade(self));
+            #[cfg(not(roundel_loom))]
+            super::census::TABLES.enrol(Arc::<Self>::downgrade(self));
+            SUSPECTS.enrol(Arc::<Self>::downgrade(self));
         }
         let seated = self.seat(&mut state, key, hash, party, conditions);
         drop(state);
