@@ -118,7 +118,9 @@ def test_an_export_outlives_the_handle_and_blocks_donation(device, export):
 
 @pytest.mark.parametrize("dtype", [np.dtype("f4"), NARROW_FLOATS[0]], ids=str)
 @pytest.mark.parametrize("donated", [False, True])
-def test_an_ndarray_over_a_buffer_keeps_its_values(device, dtype, donated):
+def test_an_ndarray_over_a_buffer_keeps_its_values(
+    device: roundel.Device, dtype: np.dtype, donated: bool
+) -> None:
     buffer = device.put(np.ones(1024, dtype))
     first, second = (np.ndarray(1024, dtype, buffer=buffer) for _ in range(2))
     if donated:
@@ -130,7 +132,9 @@ def test_an_ndarray_over_a_buffer_keeps_its_values(device, dtype, donated):
     assert not first.flags.writeable
 
 
-def test_each_ndarray_over_shared_memory_has_its_present_values(device):
+def test_each_ndarray_over_shared_memory_has_its_present_values(
+    device: roundel.Device,
+) -> None:
     values = aligned(np.zeros(4))
     buffer = device.put(values, copy=False)
     for value in (1, 2):

@@ -113,7 +113,9 @@ def test_a_tensor_whose_memory_is_not_its_values_is_never_misread(device):
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
-def test_a_tensor_from_the_buffer_protocol_is_an_external_reference(device):
+def test_a_tensor_from_the_buffer_protocol_is_an_external_reference(
+    device: roundel.Device,
+) -> None:
     buffer = device.put(np.ones(1024, "f4"))
     tensor = torch.frombuffer(buffer, dtype=torch.float32)
     with pytest.raises(roundel.InvalidStateError, match="pinned"):

@@ -1,8 +1,8 @@
 //! The buffer protocol, which pyo3 offers only to modules built for Python 3.11 or later.
 //!
-//! `Py_buffer` and its two slots joined the stable ABI in 3.11 exactly as 3.10 has them, and
-//! `PyType_FromSpec` has taken those slots since 3.9. So `roundel.Buffer` is a subclass, made here,
-//! that adds them to the class that has the methods.
+//! `Py_buffer`, its two slots and `PyObject_GetBuffer` joined the stable ABI in 3.11 exactly as 3.10 has
+//! them, and `PyType_FromSpec` has taken those slots since 3.9. So `roundel.Buffer` is a subclass, made
+//! here, that adds them to the class that has the methods.
 //!
 //! A request is passed on to a NumPy array, which becomes the view's owner. Some consumers release the
 //! view at once and keep only its owner, so the memory must last as long as that and not as the view.

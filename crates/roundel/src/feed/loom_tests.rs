@@ -18,6 +18,7 @@ fn model(items: usize, test: fn(Arc<Queue>)) {
     builder.check(move || {
         let endless = WaitPolicy::default().warn_after(None).fail_after(None);
         test(Queue::new(Settings {
+            is_outfeed: false,
             pinned: None,
             upload_to: None,
             name: "the model".to_owned(),
