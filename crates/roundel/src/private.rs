@@ -9,6 +9,9 @@ pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
 pub use crate::wait::interruptible;
 
+/// The name by which the CUDA driver is opened.
+pub const CUDA_LIBRARY: &str = crate::device::cuda::CUDA_LIBRARY;
+
 /// Cells as bare pointers, for compiled code.
 pub mod foreign {
     pub use crate::task::foreign::{Continuation, Object, drain};
@@ -25,7 +28,7 @@ pub mod prelude {
     use std::time::{Duration, Instant};
 
     use super::network::{Network, Port};
-    use crate::buffer::{ExternalRef, Usage};
+    use crate::buffer::{Buffer, ExternalRef, Usage};
     use crate::collective::{Communicator, CommunicatorBuilder, Op, Received, Route};
     use crate::task::{Pending, Spawner, Token};
     use crate::tensor::{ArrayShape, Element};
@@ -86,7 +89,12 @@ pub mod prelude {
         fn wait_limit(self, limit: Duration) -> Self = (self, limit);
     }
 
+    expose! { PrivateBuffer for Buffer:
+        fn own_usage(&self) -> Result<Usage> = (self);
+    }
+
     expose! { PrivateUsage for Usage:
+        fn defined(&self) -> &Token = (self);
         fn pin(&self) -> ExternalRef = (self);
         fn wait_until_enqueued(&self, deadline: Instant) -> Result<()> = (self, deadline);
     }

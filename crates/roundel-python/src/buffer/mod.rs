@@ -5,12 +5,14 @@ mod protocol;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 use roundel::__private::prelude::*;
 use roundel::buffer::{ExternalRef, Usage};
 use roundel::tensor::ArrayShape;
 
 use crate::array::dlpack::{Export, HOST, Place, is_versioned};
 use crate::array::{dtype, numpy};
+use crate::cause::Cause;
 use crate::cell::Cell;
 use crate::cuda;
 use crate::device::Device;
@@ -34,6 +36,8 @@ pub(crate) struct Buffer {
     /// The device that holds the buffer.
     #[pyo3(get)]
     device: Py<Device>,
+    lasting_copy: protocol::LastingCopy,
+    cause: Cause,
 }
 
 impl Buffer {
@@ -42,11 +46,14 @@ impl Buffer {
         device: &Bound<'py, Device>,
         handle: roundel::Buffer,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let usage = handle.own_usage();
         let buffer = Self {
+            cause: usage.map_or_else(|_| Cause::default(), |it| Cause::of(it.defined())),
             array: handle.shape().leaves()[0].clone(),
             place: cuda::place(handle.device()).unwrap_or(HOST),
             handle: Local::new(handle),
             device: device.clone().unbind(),
+            lasting_copy: protocol::LastingCopy::default(),
         };
         protocol::instantiate(device.py(), buffer)
     }
@@ -81,8 +88,8 @@ impl Buffer {
     fn usage_on_host(&self, py: Python<'_>) -> PyResult<Usage> {
         let handle = self.handle(py)?;
         let usage = match handle.device().pinned() {
-            Some(pinned) => py.detach(|| handle.copy_to(pinned)?.usage()),
-            None => handle.usage(),
+            Some(pinned) => py.detach(|| handle.copy_to(pinned)?.own_usage()),
+            None => handle.own_usage(),
         };
         usage.or_raise(py)
     }
@@ -99,7 +106,7 @@ impl Buffer {
         let deadline = deadline_or_forever(py, timeout)?;
         if self.is_on_gpu() {
             // The copy then queues behind no other, and a step that waits for itself is told so.
-            let usage = self.handle(py)?.usage();
+            let usage = self.handle(py)?.own_usage();
             blocking(py, || usage?.wait_until(deadline))?.or_raise(py)?;
         }
         let usage = self.usage_on_host(py)?;
@@ -305,6 +312,10 @@ impl Buffer {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         Cell::__await__(&Bound::new(this.py(), Self::ready(this)?)?)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.cause.traverse(visit)
     }
 
     fn __repr__(&self) -> String {

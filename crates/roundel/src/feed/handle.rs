@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::builder::{Direction, FeedBuilder};
 use super::item::{Item, Parcel};
-use super::queue::{Patience, Queue};
+use super::queue::{Patience, Queue, Share};
 use super::slot::{Slot, check_slice};
 use crate::buffer::Buffer;
 use crate::device::{Device, Memory};
@@ -21,9 +21,10 @@ use crate::{Error, ErrorKind, Result};
 /// The [module](super) has an example.
 #[derive(Clone)]
 pub struct Feed {
-    queue: Arc<Queue>,
+    queue: Share,
     device: Device,
     expected: Option<Shape>,
+    zeroes_slots: bool,
 }
 
 /// Where a feed's budget has gone, in bytes.
@@ -56,11 +57,12 @@ impl Feed {
     }
 
     pub(super) fn new(queue: Arc<Queue>, device: Device) -> Self {
-        let expected = None;
+        let (queue, expected) = (Share::new(queue), None);
         Self {
             queue,
             device,
             expected,
+            zeroes_slots: true,
         }
     }
 
@@ -78,19 +80,30 @@ impl Feed {
 /// Sending. Blocked senders get room in the order in which they came. An item larger than the whole
 /// budget fails at once.
 impl Feed {
-    /// Waits for room for one item, and gives its memory to be filled in place.
+    /// Waits for room for one item, and gives its zeroed memory to be filled in place.
     pub fn reserve<'a>(&'a self, shape: &'a Shape) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::Policy)
+        self.slot(shape, Patience::Policy)
     }
 
     /// [`reserve`](Self::reserve) with a deadline.
     pub fn reserve_until<'a>(&'a self, shape: &'a Shape, deadline: Instant) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::Until(deadline))
+        self.slot(shape, Patience::Until(deadline))
     }
 
     /// [`reserve`](Self::reserve) without waiting.
     pub fn try_reserve<'a>(&'a self, shape: &'a Shape) -> Result<Slot<'a>> {
-        Slot::reserve(&self.queue, shape, Patience::None)
+        self.slot(shape, Patience::None)
+    }
+
+    /// A handle to the same feed whose slots are not zeroed, for a sender that writes every element.
+    ///
+    /// What it leaves unwritten holds zeros or the bytes of an earlier item of this feed.
+    #[must_use]
+    pub fn without_zeroing(&self) -> Self {
+        Self {
+            zeroes_slots: false,
+            ..self.clone()
+        }
     }
 
     /// Waits for room, and sends a copy of `elements` as an array of `shape`, in row-major order.
@@ -130,6 +143,15 @@ impl Feed {
     }
 
     #[inline]
+    fn slot<'a>(&'a self, shape: &'a Shape, patience: Patience) -> Result<Slot<'a>> {
+        let mut slot = Slot::reserve(&self.queue, shape, patience)?;
+        if self.zeroes_slots {
+            slot.zero()?;
+        }
+        Ok(slot)
+    }
+
+    #[inline]
     fn send_slice<T: Element>(
         &self,
         shape: &Shape,
@@ -142,7 +164,7 @@ impl Feed {
     }
 
     fn send_buffer(&self, buffer: &Buffer, patience: Patience) -> Result<()> {
-        let usage = buffer.usage()?;
+        let usage = buffer.own_usage()?;
         Slot::reserve(&self.queue, buffer.shape(), patience)?.send_usage(usage)
     }
 }
@@ -154,7 +176,8 @@ impl Feed {
     ///
     /// The buffer is defined, and counts against the budget until its memory is freed, donated or
     /// released. An item that was pushed as a buffer that then failed gives that error in its turn,
-    /// and the feed goes on.
+    /// and the feed goes on. If a sender's panic dropped its handle and this one alone is left, an empty
+    /// feed gives [`ErrorKind::Panicked`] until something is sent.
     ///
     /// A GPU's infeed does not wait for the item's upload: whatever uses the buffer does.
     pub fn pop(&self) -> Result<Option<Buffer>> {
@@ -185,6 +208,7 @@ impl Feed {
     }
 
     fn receive(&self, patience: Patience) -> Result<Option<Buffer>> {
+        self.queue.note_receive();
         let Some(item) = self.queue.receive(patience)? else {
             return Ok(None);
         };
@@ -247,6 +271,8 @@ impl Feed {
     /// Runs `work` and then closes the feed, with its error or panic as the cause if it has one.
     /// A loader that runs inside this cannot leave receivers waiting.
     pub fn close_after<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // While this lives, receivers wait for the cause even if a panic drops the other handles.
+        let _share = self.queue.clone();
         let outcome = catch("a feed's user", work);
         self.queue.close(outcome.as_ref().err());
         outcome

@@ -224,10 +224,10 @@ impl Rank<'_> {
             }
             Err(reason) => return self.refuse(reason).await.map(Err),
         };
-        if self.header.is_uneven() {
-            if let Err(error) = self.settle_counts(&mut plan).await? {
-                return Ok(Err(error));
-            }
+        if self.header.is_uneven()
+            && let Err(error) = self.settle_counts(&mut plan).await?
+        {
+            return Ok(Err(error));
         }
         if plan.kind != Kind::Permute || Small::new(&plan, None, self.group).is_some() {
             let partial = self

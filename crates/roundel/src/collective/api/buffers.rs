@@ -29,7 +29,7 @@ impl Communicator {
     pub fn run_buffer(&self, op: &Op, input: &Buffer) -> Result<Buffer> {
         self.start_buffers(self.collective(op, input), || {
             let shape = result_shape(op, static_array(input.shape())?, self.rank(), self.size())?;
-            let usage = input.usage()?.on_host()?;
+            let usage = input.own_usage()?.on_host()?;
             let (result, writer) = promise(input.device(), shape.into())?;
             Ok((result, Buffers::new(Some(usage), End::Output(writer))))
         })
@@ -61,7 +61,7 @@ impl Communicator {
     pub fn send_buffer(&self, to: impl Into<Route>, data: &Buffer) -> Result<Token> {
         self.start_buffers(self.transfer(Transfer::send(to.into())), || {
             static_array(data.shape())?;
-            let usage = data.usage()?.on_host()?;
+            let usage = data.own_usage()?.on_host()?;
             let (resolver, sent) = Token::pending();
             Ok((sent, Buffers::new(Some(usage), End::Sent(resolver))))
         })
@@ -143,7 +143,7 @@ fn donate(data: &Buffer) -> Result<(Buffer, Writer)> {
     writer.finish();
     let (staged, on_host) = result.copy_to(pinned)?.donate()?.commit();
     let (result, on_gpu) = result.donate()?.commit();
-    staged.usage()?.copy_into(Part::Whole, on_gpu);
+    staged.own_usage()?.copy_into(Part::Whole, on_gpu);
     Ok((result, on_host))
 }
 

@@ -103,11 +103,10 @@ impl Held {
     }
 
     fn opened(&mut self) -> Result<&mut Operands<'static>> {
-        // SAFETY: the owner is boxed, and is not used again until these have been dropped.
         let open = || {
-            self.owner
-                .open()
-                .map(|operands| unsafe { operands.unbound() })
+            let operands = self.owner.open()?;
+            // SAFETY: the owner is boxed, and is not used again until these have been dropped.
+            Ok(unsafe { operands.unbound() })
         };
         self.operands
             .get_or_insert_with(open)

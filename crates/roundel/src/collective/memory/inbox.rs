@@ -37,8 +37,8 @@ impl<'a> Cells<'a> {
     /// `memory` must be aligned, have [`Self::bytes`], outlive the result, and be nothing but an inbox.
     #[inline]
     pub(super) unsafe fn new(memory: Span, capacity: usize) -> Self {
-        // SAFETY: an inbox starts with this atomic, for which any bits are valid.
         Self {
+            // SAFETY: an inbox starts with this atomic, for which any bits are valid.
             tickets: unsafe { &*memory.start.cast() },
             start: memory.start,
             capacity,

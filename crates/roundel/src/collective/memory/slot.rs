@@ -80,8 +80,8 @@ impl Slot<'_> {
     /// `memory` must be aligned, outlive the result, and be used as nothing but a slot.
     #[inline]
     pub(super) unsafe fn new(memory: Span) -> Self {
-        // SAFETY: a slot starts with these atomics, for which any bits are valid.
         Self {
+            // SAFETY: a slot starts with these atomics, for which any bits are valid.
             head: unsafe { &*memory.start.cast() },
             memory,
         }

@@ -36,6 +36,7 @@ use crate::{DType, Error, Result};
 /// A call's number among those of its rank. Later calls have higher ones.
 pub(crate) type Ticket = u64;
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are transfers")]
 pub(crate) enum Request {
     /// With how many are waiting for it from the start.
     Transfer(Ticket, Transfer, Call, u32),
@@ -392,10 +393,10 @@ impl Mailbox {
         let taken = match envelope.what {
             _ if envelope.source.index() >= size => Err(damage()),
             What::Pull | What::Done | What::Declined => {
-                Ok(self.take_reply(&envelope, payload, step))
+                return self.take_reply(&envelope, payload, step);
             }
             What::Data => self.take_data(&envelope, payload, step),
-            _ => Ok(self.take_message(envelope, payload, step)),
+            _ => return self.take_message(envelope, payload, step),
         };
         if let Err(cause) = taken {
             self.folders[&envelope.group].group.fail(cause, step.pass);

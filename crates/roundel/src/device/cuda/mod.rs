@@ -19,10 +19,12 @@
 //! # Ok::<(), roundel::Error>(())
 //! ```
 
+mod child;
 mod context;
 mod copy;
 mod driver;
 mod fence;
+mod lasting;
 mod launch;
 mod lingering;
 mod memory;
@@ -33,12 +35,14 @@ use std::sync::Arc;
 
 pub(crate) use context::Context;
 pub(crate) use copy::Upload;
+pub(crate) use driver::CUDA_LIBRARY;
 pub(crate) use fence::Fence;
 pub use launch::{DeviceArray, Launch, Stream};
 pub(crate) use memory::DeviceMemory;
 
 use super::allocator::Allocator;
 use super::{Backend, Device, MemoryStats};
+use crate::WaitPolicy;
 use crate::error::{ErrorKind, Result};
 use crate::task::Spawner;
 use context::DeviceBlock;
@@ -51,10 +55,13 @@ use work::Lane;
 const PINNED_IDLE_LIMIT: usize = 1 << 30;
 
 /// How many GPUs the driver has. That is 0 if there is no driver, and an error if it is broken.
+///
+/// A child that is forked afterwards can still use CUDA: until something in this process has initialised
+/// the driver, the question is put in a short-lived child.
 pub fn device_count() -> Result<usize> {
-    match Driver::get() {
+    match Driver::count_without_init() {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(0),
-        driver => driver?.device_count(),
+        count => count,
     }
 }
 
@@ -107,6 +114,7 @@ pub struct CudaDeviceBuilder {
     memory_limit: Option<usize>,
     idle_limit: usize,
     pinned_limit: Option<usize>,
+    policy: WaitPolicy,
 }
 
 impl CudaDeviceBuilder {
@@ -150,6 +158,10 @@ impl CudaDeviceBuilder {
         }
     }
 
+    pub(crate) fn wait_policy(self, policy: WaitPolicy) -> Self {
+        Self { policy, ..self }
+    }
+
     /// Opens the GPU. With no driver, or no such GPU, this is [`ErrorKind::Unsupported`].
     pub fn build(self) -> Result<Device> {
         let ordinal = self.ordinal;
@@ -163,12 +175,12 @@ impl CudaDeviceBuilder {
             context: context.clone(),
             lingering: Arc::default(),
         };
-        let host = Device::cpu(spawner).id(id);
+        let host = Device::cpu(spawner).id(id).wait_policy(self.policy);
         let pinned = (host.clone().memory_limit(self.pinned_limit))
             .idle_limit(PINNED_IDLE_LIMIT)
             .build_on(Backend::Pinned(pool));
         let gpu = Gpu {
-            compute: Lane::new(&context, "compute", spawner)?,
+            compute: Lane::lasting(&context, "compute", spawner)?,
             upload: Lane::new(&context, "upload", spawner)?,
             download: Lane::new(&context, "download", spawner)?,
             deferred: Lane::new(&context, "deferred", spawner)?,
@@ -193,6 +205,7 @@ impl Device {
             memory_limit: None,
             idle_limit: usize::MAX,
             pinned_limit: None,
+            policy: WaitPolicy::default(),
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use libloading::Library;
 use roundel::ErrorKind::{Abandoned, Closed, InvalidState, Timeout, Unsupported};
-use roundel::collective::{Op, Route};
+use roundel::collective::Op;
 use roundel::{Communicator, Reduce, Runtime, WaitPolicy};
 use rustix::process::{Pid, Signal, kill_process};
 
