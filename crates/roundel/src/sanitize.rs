@@ -49,3 +49,50 @@ pub(crate) fn stack_address(local: *const u8) -> usize {
     }
     local.addr()
 }
+
+/// ThreadSanitizer's record of one stack that threads switch to.
+#[cfg(not(roundel_loom))]
+pub(crate) struct FiberRecord(#[cfg(roundel_tsan)] *mut u8);
+
+#[cfg(roundel_tsan)]
+unsafe extern "C" {
+    fn __tsan_create_fiber(flags: u32) -> *mut u8;
+    fn __tsan_destroy_fiber(fiber: *mut u8);
+    fn __tsan_get_current_fiber() -> *mut u8;
+    fn __tsan_switch_to_fiber(fiber: *mut u8, flags: u32);
+}
+
+#[cfg(not(roundel_loom))]
+impl FiberRecord {
+    pub(crate) fn new() -> Self {
+        #[cfg(roundel_tsan)]
+        // SAFETY: it only makes a record.
+        return Self(unsafe { __tsan_create_fiber(0) });
+        #[cfg(not(roundel_tsan))]
+        Self()
+    }
+
+    /// Runs `visit`, which switches to the stack and back, and must not unwind.
+    #[inline(always)]
+    pub(crate) fn enter<T>(&mut self, visit: impl FnOnce() -> T) -> T {
+        #[cfg(roundel_tsan)]
+        // SAFETY: both records are alive, and the borrow keeps other threads off this one.
+        unsafe {
+            let outer = __tsan_get_current_fiber();
+            __tsan_switch_to_fiber(self.0, 0);
+            let result = visit();
+            __tsan_switch_to_fiber(outer, 0);
+            result
+        }
+        #[cfg(not(roundel_tsan))]
+        visit()
+    }
+}
+
+#[cfg(roundel_tsan)]
+impl Drop for FiberRecord {
+    fn drop(&mut self) {
+        // SAFETY: no thread is inside `enter`.
+        unsafe { __tsan_destroy_fiber(self.0) }
+    }
+}

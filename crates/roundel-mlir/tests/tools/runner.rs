@@ -65,6 +65,8 @@ macro_rules! programs {
 programs! {
     async_func compute_bound deep_chain empty_group errors fanout large_value nested_wait
     parallel_for recursion recursion_async_func recursion_suspended roundtrip stacked_wait
+    early_token early_value early_group early_from_below early_then_busy early_then_absent
+    wrong_token
     #[cfg(feature = "engine-hooks")] blocked_at_exit
     #[cfg(feature = "engine-hooks")] outlives_main
 }

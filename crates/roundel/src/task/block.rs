@@ -39,13 +39,18 @@ impl Node {
         }
         match self.is_resolved() {
             true => Ok(()),
-            false => self.spin_then_park(deadline),
+            false => self.spin_then_park(deadline, || false),
         }
     }
 
+    /// Also returns once `give_up` holds. Whoever makes it so must then notify the node's signal.
     #[inline(never)]
-    fn spin_then_park(&self, deadline: Option<Instant>) -> Result<()> {
-        let mut poll = || self.is_resolved().then_some(());
+    pub(super) fn spin_then_park(
+        &self,
+        deadline: Option<Instant>,
+        give_up: impl Fn() -> bool,
+    ) -> Result<()> {
+        let mut poll = || (self.is_resolved() || give_up()).then_some(());
         let mut wait = Wait::new(deadline).about(&|| Record::new(Kind::Cell, "a cell"));
         if wait.spin(poll).is_some() {
             return Ok(());

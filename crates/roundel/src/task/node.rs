@@ -34,6 +34,11 @@ pub(super) trait Body: Send + Sync + 'static {
         None
     }
 
+    /// Whether a waiter may run the task now, given whether its stack has room for one.
+    fn may_run_inline(&self, has_room: bool) -> bool {
+        has_room
+    }
+
     /// Runs the task.
     fn run(&self, _claim: Claim<'_>) {}
 
@@ -42,11 +47,21 @@ pub(super) trait Body: Send + Sync + 'static {
 }
 
 /// Proof of having won [`Node::claim`], so that no other thread is running this task.
-pub(super) struct Claim<'a>(&'a Node);
+pub(super) struct Claim<'a>(&'a Node, Option<&'a Node>);
 
 impl<'a> Claim<'a> {
     pub(super) fn node(&self) -> &'a Node {
         self.0
+    }
+
+    /// What this thread is waiting for, if it runs the task as a waiter.
+    pub(super) fn awaited(&self) -> Option<&'a Node> {
+        self.1
+    }
+
+    #[inline]
+    pub(super) fn run_inline(self, awaited: &'a Node) {
+        Self(self.0, Some(awaited)).run();
     }
 
     #[inline]
@@ -159,7 +174,7 @@ impl Node {
     /// Takes the right to run the task, if it is queued and nobody else has.
     #[inline]
     pub(super) fn claim(&self) -> Option<Claim<'_>> {
-        self.state.claim().then_some(Claim(self))
+        self.state.claim().then_some(Claim(self, None))
     }
 
     /// A second owner of the same count.

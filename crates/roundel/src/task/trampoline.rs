@@ -88,6 +88,13 @@ pub(crate) fn together(resolve: impl FnOnce()) {
     });
 }
 
+/// Whether this thread is inside a waiter.
+#[cfg(not(roundel_loom))]
+#[inline]
+pub(super) fn is_running() -> bool {
+    TRAMPOLINE.with(|trampoline| trampoline.running.get())
+}
+
 fn defer(error: Option<&Error>, first: Option<Waiter>, later: Vec<Waiter>) {
     super::block::install_hook();
     let waiters = first

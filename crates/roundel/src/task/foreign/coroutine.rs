@@ -9,10 +9,11 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::fiber::Paused;
+use super::inline::{self, Tie};
 use super::lineage::{self, Evidence};
 use crate::Error;
 use crate::task::node::{Body, Claim, Node, NodeOf};
-use crate::task::pool::Shared;
 use crate::task::successor::Successor;
 use crate::task::{Spawner, Token};
 
@@ -29,26 +30,56 @@ thread_local! {
 }
 
 #[derive(Clone, Copy)]
-struct Call(Resume, *mut c_void);
+pub(super) struct Call(Resume, *mut c_void);
 
 // SAFETY: `Continuation::new` asks that the call be valid on any thread.
 unsafe impl Send for Call {}
 
 impl Call {
     #[inline]
-    fn make(self) {
+    pub(super) fn make(self) {
         // SAFETY: `Continuation::new` asks that this be valid once, and each is made once.
         unsafe { self.0(self.1) }
     }
 
-    /// Makes the call as a whole task, which has no part in what was created before or after it.
+    /// Has `make` make the call as a whole task, which has no part in what was created before or
+    /// after it.
     #[inline]
-    fn make_as(self, task: Option<&Node>) {
+    fn make_as(self, task: Option<&Node>, make: impl FnOnce(Self)) {
         let outer = RUNNING.replace(task.map(|task| (task.into(), self.1)));
-        self.make();
+        let nesting = NESTING.get();
+        make(self);
+        NESTING.set(nesting);
         RUNNING.set(outer);
         lineage::forget();
     }
+
+    /// Makes the call on this thread's present stack, which it cannot take elsewhere.
+    #[inline]
+    fn make_here(self) {
+        let _tie = Tie::new();
+        self.make();
+    }
+}
+
+/// For after a call that may have changed threads. Inlined, it could use the first thread's address.
+#[inline(never)]
+fn restore_nesting(nesting: u32) {
+    NESTING.set(nesting);
+}
+
+/// Makes the rest of a paused call a new task of the pool of `task`, to run once its wait is over.
+#[cold]
+fn finish_later(paused: Paused, task: &Node) {
+    unsafe extern "C" fn finish(paused: *mut c_void) {
+        // SAFETY: this is the box made below, and a call is made once.
+        unsafe { Box::from_raw(paused.cast::<Paused>()) }.finish();
+    }
+
+    let awaited = paused.awaited().clone();
+    let call = Call(finish, Box::into_raw(Box::new(paused)).cast());
+    let [rest] = Coroutine::node();
+    awaited.feed(Coroutine::load(rest, call, task.pool.load(Relaxed)));
 }
 
 /// The call to make when the node is next claimed. Queueing the node publishes it.
@@ -67,10 +98,10 @@ impl Coroutine {
 
     /// Readies `task`, which is neither queued nor waiting for an input, to make `call` on `pool`.
     #[inline]
-    fn load(task: NodeOf<Self>, call: Call, pool: &Shared) -> Node {
+    fn load(task: NodeOf<Self>, call: Call, pool: u64) -> Node {
         task.body().resume.store(call.0 as *mut (), Relaxed);
         task.body().handle.store(call.1, Relaxed);
-        task.node().pool.store(pool.id, Relaxed);
+        task.node().pool.store(pool, Relaxed);
         task.erase()
     }
 }
@@ -87,11 +118,23 @@ impl Body for Coroutine {
         Some(&self.successor)
     }
 
+    fn may_run_inline(&self, _has_room: bool) -> bool {
+        inline::prepare()
+    }
+
     fn run(&self, claim: Claim<'_>) {
         self.successor.release();
         // SAFETY: a node is queued only after `load` has stored a `Resume` here.
         let resume = unsafe { std::mem::transmute::<*mut (), Resume>(self.resume.load(Relaxed)) };
-        Call(resume, self.handle.load(Relaxed)).make_as(Some(claim.node()));
+        let (call, task) = (Call(resume, self.handle.load(Relaxed)), claim.node());
+        call.make_as(Some(task), |call| match claim.awaited() {
+            None => call.make_here(),
+            Some(awaited) => {
+                if let Some(paused) = inline::run(call, awaited) {
+                    finish_later(paused, task);
+                }
+            }
+        });
     }
 
     /// Only the coroutine can resolve its token and free its frame, so it runs even with no pool.
@@ -108,7 +151,9 @@ pub struct Continuation<'a> {
 
 impl<'a> Continuation<'a> {
     /// # Safety
-    /// It must be valid to call `resume(handle)` once, at any time from now, on any thread.
+    /// It must be valid to call `resume(handle)` once, at any time from now, on any thread. If the call
+    /// waits for an [`Object`](super::Object) while a thread that waited for it could go on, as after
+    /// resolving its token, it must be valid for that wait to return on another thread.
     #[inline]
     pub unsafe fn new(handle: *mut c_void, resume: Resume, spawner: &'a Spawner) -> Self {
         let call = Call(resume, handle);
@@ -121,7 +166,8 @@ impl<'a> Continuation<'a> {
         let Some(pool) = self.spawner.pool() else {
             return self.hand_to_executor(&Token::ready());
         };
-        let task = Coroutine::load(lineage::task_for(Evidence::Launch, pool), self.call, pool);
+        let task = lineage::task_for(Evidence::Launch, pool);
+        let task = Coroutine::load(task, self.call, pool.id);
         task.state.enqueue();
         self.spawner.submit(task);
     }
@@ -132,14 +178,14 @@ impl<'a> Continuation<'a> {
         if awaited.is_resolved() && nesting < MAX_NESTING {
             NESTING.set(nesting + 1);
             self.call.make();
-            return NESTING.set(nesting);
+            return restore_nesting(nesting);
         }
         let Some(pool) = self.spawner.pool() else {
             return self.hand_to_executor(&Token::over(awaited.clone()));
         };
         let task = self.own_task();
         let task = task.unwrap_or_else(|| lineage::task_for(Evidence::Suspension, pool));
-        let task = Coroutine::load(task, self.call, pool);
+        let task = Coroutine::load(task, self.call, pool.id);
         task.set_source(awaited.clone());
         awaited.feed(task);
     }
@@ -159,7 +205,7 @@ impl<'a> Continuation<'a> {
         lineage::forget();
         let call = self.call;
         self.spawner.spawn_after_any_outcome([after], move || {
-            call.make_as(None);
+            call.make_as(None, Call::make_here);
             Ok(())
         });
     }

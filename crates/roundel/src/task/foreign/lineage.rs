@@ -4,9 +4,10 @@
 //! values, and then launches the coroutine that resolves them as its last act, with no other call in
 //! between. So each thread remembers what it has just created.
 //!
-//! A wrong guess lets a waiter run a task that it is not waiting for, which can deadlock. With no
-//! guess, a waiter only parks and a spare thread takes its place. So a doubtful guess is made only
-//! when the pool already has many threads blocked, and is heading for its cap.
+//! A wrong guess lets a waiter run a task that it is not waiting for, which holds it up until that
+//! task ends or awaits. With no guess, a waiter only parks and a spare thread takes its place. So a
+//! doubtful guess is made only when the pool already has many threads blocked, and is heading for its
+//! cap.
 
 use std::cell::RefCell;
 

@@ -1,6 +1,9 @@
 //! Tokens, values and groups as bare pointers with counted references, for compiled code.
 
+mod alarm;
 mod coroutine;
+mod fiber;
+mod inline;
 mod lineage;
 
 use std::ffi::c_void;
@@ -10,6 +13,7 @@ use std::ptr::NonNull;
 pub use coroutine::Continuation;
 
 use self::coroutine::Coroutine;
+pub(super) use self::inline::Tie;
 use super::cell::{AsyncCell, Payload};
 use super::group::Members;
 use super::node::Node;
@@ -188,12 +192,13 @@ impl Object {
         unsafe { self.node() }.error().is_some()
     }
 
-    /// Blocks until it resolves, either way.
+    /// Blocks until it resolves, either way. In a [`Continuation`] whose own waiter could go on, it
+    /// may return on another thread.
     #[inline]
     pub unsafe fn wait(self) {
         lineage::forget();
-        // SAFETY: the caller has a reference. An error stays in the node, for `has_error`.
-        let _ = unsafe { self.node() }.wait(None);
+        // SAFETY: the caller has a reference, and `Continuation::new` allows the change of thread.
+        unsafe { inline::wait(&self.node()) }
     }
 
     /// Has `continuation` run once this has resolved, either way.

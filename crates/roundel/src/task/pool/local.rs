@@ -124,9 +124,9 @@ impl Local {
         fence(Release);
         self.spawner.enter(|| {
             if awaited.state.load().is_queued() {
-                self.run_awaited(awaited);
+                self.run_queued(awaited, awaited);
             }
-            while !awaited.is_resolved() && self.help_once(awaited, MAX_HOPS) {}
+            while !awaited.is_resolved() && self.help_once(awaited, awaited, MAX_HOPS) {}
         });
         helping.store(helping.load(Relaxed) - step, Release);
         if self.guest {
@@ -134,26 +134,31 @@ impl Local {
         }
     }
 
-    /// Says whether it got anywhere.
+    /// Helps with `needed`, which `awaited` is or waits for. Says whether it got anywhere.
     #[inline(never)]
-    fn help_once(&self, awaited: &Node, hops: usize) -> bool {
-        if awaited.state.load().is_queued() {
-            return self.run_awaited(awaited);
+    fn help_once(&self, needed: &Node, awaited: &Node, hops: usize) -> bool {
+        if needed.state.load().is_queued() {
+            return self.run_queued(needed, awaited);
         }
-        match awaited.source() {
-            Some(source) => hops > 0 && self.help_once(&source, hops - 1),
-            None => self.run_input_of(awaited),
+        match needed.source() {
+            Some(source) => hops > 0 && self.help_once(&source, awaited, hops - 1),
+            None => self.run_input_of(needed, awaited),
         }
     }
 
     #[inline(always)]
-    fn run_awaited(&self, task: &Node) -> bool {
-        let ours = task.pool.load(Relaxed) == self.pool.id;
+    fn may_run(&self, task: &Node) -> bool {
+        task.body().may_run_inline(self.stack.has_room())
+    }
+
+    #[inline(always)]
+    fn run_queued(&self, task: &Node, awaited: &Node) -> bool {
+        let ours = task.pool.load(Relaxed) == self.pool.id && self.may_run(task);
         let Some(claim) = ours.then(|| task.claim()).flatten() else {
             return false;
         };
         self.remove_entry(&claim);
-        claim.run();
+        claim.run_inline(awaited);
         true
     }
 
@@ -182,17 +187,21 @@ impl Local {
         live.into_iter().rev().for_each(|task| self.push(task));
     }
 
-    /// Runs this deque's newest task if it is an input of `awaited`, a group or a dependent task.
-    fn run_input_of(&self, awaited: &Node) -> bool {
+    /// Runs this deque's newest task if it is an input of `needed`, a group or a dependent task.
+    fn run_input_of(&self, needed: &Node, awaited: &Node) -> bool {
         let Some(newest) = self.pop() else {
             return false;
         };
-        if newest.state.load().is_queued() && !newest.feeds(awaited) {
+        // A coroutine's node may be queued again at any moment, so a stale entry is never claimed.
+        if !newest.state.load().is_queued() {
+            return true;
+        }
+        if !(newest.feeds(needed) && self.may_run(&newest)) {
             self.push(newest);
             return false;
         }
         if let Some(claim) = newest.claim() {
-            claim.run();
+            claim.run_inline(awaited);
         }
         true
     }
@@ -257,7 +266,7 @@ fn submit_as_stranger(spawner: &Spawner, pool: &Arc<Shared>, task: Node, now: Op
 /// Runs on this thread what it can of the work that `awaited` is waiting for.
 #[inline(always)]
 pub(in crate::task) fn help(awaited: &Node) {
-    if let Some(local) = Local::get().filter(|local| local.stack.has_room()) {
+    if let Some(local) = Local::get() {
         local.help(awaited);
     }
 }
@@ -278,6 +287,8 @@ pub(in crate::task) fn while_blocked<T>(wait: impl FnOnce() -> T) -> T {
         }
     }
 
+    #[cfg(not(roundel_loom))]
+    let _tie = crate::task::foreign::Tie::new();
     let worker = Local::get().filter(|local| !local.guest && !local.blocked.replace(true));
     let _resume = worker.map(|local| {
         let pool = &local.pool;

@@ -22,6 +22,7 @@ pub(crate) use self::local::without_waking;
 pub(super) use self::local::{help, is_needed, release, submit, while_blocked};
 use self::queues::Queues;
 use self::sleep::{Duty, Sleep};
+pub(super) use self::stack::WORKER_STACK;
 use super::executor::reject;
 use super::spawner::{Backend, Spawner};
 use crate::wait::{Signal, usable_cores};
@@ -214,7 +215,7 @@ impl Shared {
         let mut threads = self.threads();
         let started = std::thread::Builder::new()
             .name(format!("{}-{number}", self.options.name))
-            .stack_size(stack::WORKER_STACK)
+            .stack_size(WORKER_STACK)
             .spawn(move || worker::main(&spawner, &pool));
         threads.retain(|thread| !thread.is_finished());
         started.map(|thread| threads.push(thread)).map_err(|error| {

@@ -1,7 +1,7 @@
 //! Whether this thread's stack has room to run a task inline.
 
 /// The stack of each of a pool's threads.
-pub(super) const WORKER_STACK: usize = 8 << 20;
+pub(in crate::task) const WORKER_STACK: usize = 8 << 20;
 
 /// The least stack that a task run inline is given.
 const TASK_ROOM: usize = 1 << 20;
