@@ -40,7 +40,9 @@ bool mlirAsyncRuntimeIsTokenError(RoundelToken *token);
 bool mlirAsyncRuntimeIsValueError(RoundelValue *value);
 bool mlirAsyncRuntimeIsGroupError(RoundelGroup *group);
 
-/* Block until the object resolves, with an error or without. The caller may run the awaited task. */
+/* Block until the object resolves, with an error or without. The caller may run the awaited task.
+ * Inside a task that has outlasted a wait for it, as by resolving its token early, these may return
+ * on another thread. */
 void mlirAsyncRuntimeAwaitToken(RoundelToken *token);
 void mlirAsyncRuntimeAwaitValue(RoundelValue *value);
 void mlirAsyncRuntimeAwaitAllInGroup(RoundelGroup *group);
@@ -50,7 +52,7 @@ void mlirAsyncRuntimeAwaitAllInGroup(RoundelGroup *group);
 void *mlirAsyncRuntimeGetValueStorage(RoundelValue *value);
 
 /* Queues resume(handle). If the calling thread has just created one token, this is taken to be the
- * task that resolves it and the values created after it, as its last act. */
+ * task that resolves it and the values created after it. */
 void mlirAsyncRuntimeExecute(void *handle, RoundelResume resume);
 
 /* Call resume(handle) once, on any thread, after the object resolves with an error or without. */

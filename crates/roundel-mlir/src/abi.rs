@@ -2,7 +2,9 @@
 //!
 //! # Safety
 //! A call that takes an object needs the caller to have a reference to it. A call that takes
-//! `resume` needs `resume(handle)` to be valid once, later, on any thread.
+//! `resume` needs `resume(handle)` to be valid once, later, on any thread. In a task that has outlasted
+//! a wait for it, as by resolving its token early, a blocking await may return on another thread: such
+//! a task must hold nothing across it that belongs to one thread.
 
 #![expect(missing_docs, clippy::missing_safety_doc, reason = "see above")]
 

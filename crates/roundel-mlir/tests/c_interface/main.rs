@@ -6,6 +6,7 @@
 )]
 
 mod embedding;
+mod inline;
 mod objects;
 mod tasks;
 

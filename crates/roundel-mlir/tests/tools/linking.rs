@@ -95,6 +95,39 @@ fn programs_that_count_references_leak_nothing_under_valgrind() {
     }
 }
 
+/// These count no references, and so leak.
+#[test]
+fn tasks_that_are_set_aside_touch_only_their_own_memory_under_valgrind() {
+    if !installed(&MLIR) || !installed(&["valgrind"]) {
+        return;
+    }
+    for name in ["early_group", "early_then_absent"] {
+        let (program, executable) = executable(name, "libroundel_mlir.so", &scratch("valgrind"));
+        let flags = ["--quiet", "--error-exitcode=9", "--fair-sched=yes"];
+        program.check(limited("valgrind").args(flags).arg(executable));
+    }
+}
+
+/// 20,000 levels need 156 GiB of addresses for their stacks.
+#[test]
+fn recursion_goes_on_with_a_warning_when_no_more_stacks_can_be_mapped() {
+    if !installed(&MLIR) || !installed(&["prlimit"]) {
+        return;
+    }
+    let (program, executable) = executable("recursion", "libroundel_mlir.so", &scratch("stacks"));
+    let mut confined = limited("prlimit");
+    confined
+        .arg(format!("--as={}", 32u64 << 30))
+        .arg(executable);
+    let (printed, complaints) = run(confined.env("ROUNDEL_THREADS", "2"));
+    assert_eq!(printed.trim(), program.expected);
+    assert_eq!(
+        complaints.matches("no more stacks").count(),
+        1,
+        "{complaints}"
+    );
+}
+
 #[test]
 fn a_task_survives_the_unloading_of_its_library() {
     if !installed(&["cc"]) {

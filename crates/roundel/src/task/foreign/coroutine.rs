@@ -6,16 +6,16 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use super::fiber::Paused;
+use super::fiber::{Outcome, Paused};
 use super::inline::{self, Tie};
 use super::lineage::{self, Evidence};
 use crate::Error;
 use crate::task::node::{Body, Claim, Node, NodeOf};
 use crate::task::successor::Successor;
-use crate::task::{Spawner, Token};
+use crate::task::{Spawner, Token, current};
 
 type Resume = unsafe extern "C" fn(*mut c_void);
 
@@ -47,18 +47,12 @@ impl Call {
     #[inline]
     fn make_as(self, task: Option<&Node>, make: impl FnOnce(Self)) {
         let outer = RUNNING.replace(task.map(|task| (task.into(), self.1)));
+        // A call that is paused or finished here leaves the count of only a part of itself.
         let nesting = NESTING.get();
         make(self);
         NESTING.set(nesting);
         RUNNING.set(outer);
         lineage::forget();
-    }
-
-    /// Makes the call on this thread's present stack, which it cannot take elsewhere.
-    #[inline]
-    fn make_here(self) {
-        let _tie = Tie::new();
-        self.make();
     }
 }
 
@@ -80,6 +74,21 @@ fn finish_later(paused: Paused, task: &Node) {
     let call = Call(finish, Box::into_raw(Box::new(paused)).cast());
     let [rest] = Coroutine::node();
     awaited.feed(Coroutine::load(rest, call, task.pool.load(Relaxed)));
+}
+
+/// Left to the pool, every further level of a recursion would take a thread, until none was left.
+#[cold]
+fn make_without_a_fiber(call: Call) {
+    const MESSAGE: &str = "no more stacks can be mapped, so compiled tasks now share their waiter's: \
+        one that blocks after resolving its token can deadlock; raise vm.max_map_count or ulimit -v";
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if !WARNED.swap(true, Relaxed) {
+        current::with(|it| {
+            it.and_then(Spawner::pool)
+                .map(|pool| pool.warn(MESSAGE.into()))
+        });
+    }
+    call.make();
 }
 
 /// The call to make when the node is next claimed. Queueing the node publishes it.
@@ -118,8 +127,8 @@ impl Body for Coroutine {
         Some(&self.successor)
     }
 
-    fn may_run_inline(&self, _has_room: bool) -> bool {
-        inline::prepare()
+    fn may_run_inline(&self, has_room: bool) -> bool {
+        inline::prepare(has_room)
     }
 
     fn run(&self, claim: Claim<'_>) {
@@ -128,17 +137,18 @@ impl Body for Coroutine {
         let resume = unsafe { std::mem::transmute::<*mut (), Resume>(self.resume.load(Relaxed)) };
         let (call, task) = (Call(resume, self.handle.load(Relaxed)), claim.node());
         call.make_as(Some(task), |call| match claim.awaited() {
-            None => call.make_here(),
-            Some(awaited) => {
-                if let Some(paused) = inline::run(call, awaited) {
-                    finish_later(paused, task);
-                }
-            }
+            None => call.make(),
+            Some(awaited) => match inline::run(call, awaited) {
+                Outcome::Returned => {}
+                Outcome::Paused(paused) => finish_later(paused, task),
+                Outcome::NoFiber => make_without_a_fiber(call),
+            },
         });
     }
 
     /// Only the coroutine can resolve its token and free its frame, so it runs even with no pool.
     fn reject(&self, claim: Claim<'_>, _: Error) {
+        let _tie = Tie::new();
         self.run(claim);
     }
 }
@@ -205,7 +215,8 @@ impl<'a> Continuation<'a> {
         lineage::forget();
         let call = self.call;
         self.spawner.spawn_after_any_outcome([after], move || {
-            call.make_as(None, Call::make_here);
+            let _tie = Tie::new();
+            call.make_as(None, Call::make);
             Ok(())
         });
     }

@@ -10,6 +10,7 @@ use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use super::coroutine::Call;
+use super::limit;
 use crate::sanitize::FiberRecord;
 use crate::task::node::Node;
 use crate::task::pool::WORKER_STACK;
@@ -17,27 +18,11 @@ use crate::task::pool::WORKER_STACK;
 /// How many fibers a thread keeps for reuse. Making and freeing one takes three system calls.
 const MAX_IDLE: usize = 64;
 
-/// Linux's default limit on the memory mappings of a process.
-const USUAL_MAPPINGS: usize = 65_530;
-
 /// How many fibers exist.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    #[expect(clippy::vec_box, reason = "each task takes one out and puts it back")]
-    static IDLE: RefCell<Vec<Box<Fiber>>> = const { RefCell::new(Vec::new()) };
-}
-
-/// A fiber is two mappings, its stack and its guard. A quarter of the limit is left to the program.
-fn max_count() -> usize {
-    // Not a `OnceLock`, which a fork during the read would leave locked in the child.
-    static MAX: AtomicUsize = AtomicUsize::new(0);
-    if MAX.load(Relaxed) == 0 {
-        let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
-        let mappings = text.trim().parse().unwrap_or(USUAL_MAPPINGS);
-        MAX.store(mappings / 8 * 3, Relaxed);
-    }
-    MAX.load(Relaxed)
+    static IDLE: Idle = const { Idle(RefCell::new(Vec::new())) };
 }
 
 /// Why a fiber has switched back.
@@ -63,32 +48,75 @@ impl Exit {
     }
 }
 
-/// An idle fiber, except inside a [`Paused`].
-pub(super) struct Fiber {
+/// Says whether this thread has a fiber for [`run`], after making one if need be.
+#[inline]
+pub(super) fn reserve() -> bool {
+    IDLE.try_with(Idle::stock) == Ok(true)
+}
+
+pub(super) enum Outcome {
+    Returned,
+    Paused(Paused),
+    /// The call has not been made.
+    NoFiber,
+}
+
+/// Makes `call` on the reserved fiber, until it returns or pauses. First, `enter` is given its exit.
+#[inline]
+pub(super) fn run(call: Call, enter: impl FnOnce(Exit)) -> Outcome {
+    let run = |idle: &Idle| {
+        let Some(mut fiber) = idle.take() else {
+            return Outcome::NoFiber;
+        };
+        // Making the next one later, with a task queued, would leave thieves the time to take it.
+        idle.stock();
+        enter(fiber.exit);
+        if let Some(Stop::Waiting(awaited)) = fiber.switch(Some(call)) {
+            let fiber = ManuallyDrop::new(fiber);
+            return Outcome::Paused(Paused { fiber, awaited });
+        }
+        idle.put(fiber);
+        Outcome::Returned
+    };
+    IDLE.try_with(run).unwrap_or(Outcome::NoFiber)
+}
+
+/// A thread's fibers that have no call.
+#[expect(clippy::vec_box, reason = "each task takes one out and puts it back")]
+struct Idle(RefCell<Vec<Box<Fiber>>>);
+
+impl Idle {
+    /// Makes a fiber if there is none, and says whether there is one now.
+    #[inline]
+    fn stock(&self) -> bool {
+        let in_stock = !self.0.borrow().is_empty();
+        in_stock || Fiber::new().map(|fiber| self.put(fiber)).is_some()
+    }
+
+    #[inline]
+    fn take(&self) -> Option<Box<Fiber>> {
+        self.0.borrow_mut().pop()
+    }
+
+    #[inline]
+    fn put(&self, fiber: Box<Fiber>) {
+        let mut fibers = self.0.borrow_mut();
+        if fibers.len() < MAX_IDLE {
+            fibers.push(fiber);
+        }
+    }
+}
+
+struct Fiber {
     coroutine: Coroutine<Option<Call>, Stop, ()>,
     record: FiberRecord,
     exit: Exit,
 }
 
 impl Fiber {
-    /// Makes sure that [`Self::take`] has a fiber to give, and says whether it has.
-    #[inline]
-    pub(super) fn reserve() -> bool {
-        let reserve = |idle: &RefCell<Vec<_>>| {
-            let at_hand = !idle.borrow().is_empty();
-            at_hand || Self::new().map(|new| idle.borrow_mut().push(new)).is_some()
-        };
-        IDLE.try_with(reserve) == Ok(true)
-    }
-
-    #[inline]
-    pub(super) fn take() -> Option<Box<Self>> {
-        IDLE.try_with(|idle| idle.borrow_mut().pop()).ok()?
-    }
-
     #[cold]
     fn new() -> Option<Box<Self>> {
-        if COUNT.load(Relaxed) >= max_count() {
+        if COUNT.load(Relaxed) >= limit::max_fibers() {
             return None;
         }
         // This loop moves between threads, so it must use none of their locals.
@@ -111,38 +139,13 @@ impl Fiber {
         }))
     }
 
-    #[inline]
-    pub(super) fn exit(&self) -> Exit {
-        self.exit
-    }
-
-    /// Makes `call` on this fiber, until it returns or pauses.
-    #[inline]
-    pub(super) fn run(mut self: Box<Self>, call: Call) -> Option<Paused> {
-        if let Some(Stop::Waiting(awaited)) = self.switch(Some(call)) {
-            let fiber = ManuallyDrop::new(self);
-            return Some(Paused { fiber, awaited });
-        }
-        self.put_back();
-        None
-    }
-
     #[inline(always)]
     fn switch(&mut self, call: Option<Call>) -> Option<Stop> {
         self.record.enter(|| self.coroutine.resume(call)).as_yield()
     }
-
-    #[inline]
-    fn put_back(self: Box<Self>) {
-        let _ = IDLE.try_with(|idle| {
-            let mut idle = idle.borrow_mut();
-            if idle.len() < MAX_IDLE {
-                idle.push(self);
-            }
-        });
-    }
 }
 
+/// Only an idle fiber is dropped.
 impl Drop for Fiber {
     fn drop(&mut self) {
         self.switch(None);
@@ -165,6 +168,6 @@ impl Paused {
     pub(super) fn finish(self) {
         let mut fiber = ManuallyDrop::into_inner(self.fiber);
         fiber.switch(None);
-        fiber.put_back();
+        let _ = IDLE.try_with(|idle| idle.put(fiber));
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use super::alarm::{Alarm, Bell};
 use super::coroutine::Call;
-use super::fiber::{Exit, Fiber, Paused};
+use super::fiber::{self, Exit, Outcome};
 use crate::task::node::Node;
 use crate::task::{Spawner, current, pool, trampoline};
 
@@ -104,29 +104,29 @@ impl Drop for Tie {
     }
 }
 
-/// Says whether this thread may [`run`] one more task.
+/// Says whether this thread may run one more task: on a fiber, or failing that on the thread's own
+/// stack, if it is on that and `has_room`.
 #[inline]
-pub(super) fn prepare() -> bool {
+pub(super) fn prepare(has_room: bool) -> bool {
     // SAFETY: the level is not kept.
-    !unsafe { top() }.is_some_and(Level::holds_up_a_waiter) && Fiber::reserve()
+    !unsafe { top() }.is_some_and(Level::holds_up_a_waiter) && (fiber::reserve() || has_room)
 }
 
 /// Makes `call` for a thread that is waiting for `awaited`, and has just called [`prepare`].
 #[inline]
-pub(super) fn run(call: Call, awaited: &Node) -> Option<Paused> {
-    let fiber = Fiber::take().expect("reserved by `prepare`");
+pub(super) fn run(call: Call, awaited: &Node) -> Outcome {
     let level = Level {
         awaited,
         // SAFETY: only the innermost task can be paused, and this level is gone before that is ours.
         below: unsafe { top() },
         alarm: OnceCell::new(),
-        exit: Cell::new(Some(fiber.exit())),
+        exit: Cell::new(None),
         spawner: current_spawner(),
     };
     let outer = TOP.replace(ptr::from_ref(&level).cast());
-    let paused = fiber.run(call);
+    let outcome = fiber::run(call, |exit| level.exit.set(Some(exit)));
     TOP.set(outer);
-    paused
+    outcome
 }
 
 /// Blocks until `node` resolves. An error stays in the node.

@@ -4,6 +4,7 @@ mod alarm;
 mod coroutine;
 mod fiber;
 mod inline;
+mod limit;
 mod lineage;
 
 use std::ffi::c_void;

@@ -230,8 +230,12 @@ impl Shared {
         if !self.reported.swap(true, Relaxed) {
             let name = &self.options.name;
             let message = format!("tasks of the pool {name:?} are waiting for blocked ones: {why}");
-            self.options.policy.warn(message, Vec::new());
+            self.warn(message);
         }
+    }
+
+    pub(super) fn warn(&self, message: String) {
+        self.options.policy.warn(message, Vec::new());
     }
 
     #[cold]
