@@ -96,6 +96,28 @@ fn a_task_can_exit_the_process() {
 }
 
 #[test]
+fn a_task_that_its_waiter_runs_can_exit_the_process() {
+    static HELD: Barrier = Barrier::new(2);
+    extern "C" fn hold_the_worker(_: *mut c_void) {
+        HELD.wait();
+        HELD.wait();
+    }
+    extern "C" fn exit(_: *mut c_void) {
+        std::process::exit(3);
+    }
+    // SAFETY: neither task needs a handle, and the token has a reference.
+    let on_its_waiter = || unsafe {
+        mlirAsyncRuntimeExecute(null_mut(), Some(hold_the_worker));
+        HELD.wait();
+        let token = mlirAsyncRuntimeCreateToken();
+        mlirAsyncRuntimeExecute(null_mut(), Some(exit));
+        mlirAsyncRuntimeAwaitToken(token);
+    };
+    let test = "a_task_that_its_waiter_runs_can_exit_the_process";
+    assert_eq!(exit_code_of(test, on_its_waiter), Some(3));
+}
+
+#[test]
 fn exit_leaves_a_task_that_is_blocked_inside_its_waiter() {
     static STARTED: Barrier = Barrier::new(2);
     extern "C" fn outer(_: *mut c_void) {

@@ -6,6 +6,10 @@ pub(in crate::task) const WORKER_STACK: usize = 8 << 20;
 /// The least stack that a task run inline is given.
 const TASK_ROOM: usize = 1 << 20;
 
+/// The most of a stack that is used. One with no limit is measured as reaching down to the nearest
+/// mapping, and a fiber's stack may later be mapped in between.
+const MAX_STACK: usize = 1 << 30;
+
 /// The addresses of this thread's stack at which a task may still start.
 pub(super) struct Limit(std::ops::Range<usize>);
 
@@ -21,7 +25,8 @@ impl Limit {
     pub(super) fn of_this_thread(guest: bool) -> Self {
         let assumed = || position().saturating_sub(WORKER_STACK)..position();
         let stack = measure().or_else(|| (!guest).then(assumed)).unwrap_or(0..0);
-        Self(stack.start + TASK_ROOM..stack.end)
+        let start = stack.start.max(stack.end.saturating_sub(MAX_STACK));
+        Self(start + TASK_ROOM..stack.end)
     }
 
     /// False too on a stack that is not the thread's own, such as a coroutine's.
