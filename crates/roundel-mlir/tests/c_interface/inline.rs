@@ -140,7 +140,8 @@ fn a_task_that_its_waiter_still_needs_stays_on_its_thread() {
 
 #[test]
 fn an_early_task_keeps_its_thread_inside_one_of_our_scopes() {
-    let scopes: [fn(Box<dyn FnOnce() + Send>); 3] = [
+    type Body = Box<dyn FnOnce() + Send>;
+    let scopes: [fn(Body); 3] = [
         |body| blocking(body),
         |body| Token::pending().1.on_ready(|_| body()),
         |body| Spawner::current().unwrap().enter(body),
@@ -193,10 +194,12 @@ fn a_task_has_megabytes_of_stack_whatever_its_waiter_has_left() {
 /// Each task resolves its token at a random step, and opens the gates of its children at the next.
 #[test]
 fn random_trees_of_early_tasks_all_end() {
-    fn grow(seed: u64, depth: u32, ended: mpsc::Sender<u32>, mut resolve_own: Option<RawToken>) {
+    fn grow(seed: u64, depth: u32, ended: mpsc::Sender<u32>, mut unresolved: Option<RawToken>) {
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..if depth == 0 { 0 } else { 3 } {
-            resolve_own.take_if(|_| random.bool()).map(resolve);
+            if let Some(own) = unresolved.take_if(|_| random.bool()) {
+                resolve(own);
+            }
             let ((opener, gate), seed, ended) = (gate(), random.u64(..), ended.clone());
             join(launch_by_hand(move |ready| {
                 grow(seed, depth - 1, ended.clone(), Some(ready));
@@ -205,7 +208,7 @@ fn random_trees_of_early_tasks_all_end() {
             }));
             opener.resolve(());
         }
-        resolve_own.map(resolve);
+        unresolved.into_iter().for_each(resolve);
     }
     for workers in [1, 2, 4] {
         must_end(move || {
