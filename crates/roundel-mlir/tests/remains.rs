@@ -96,6 +96,7 @@ fn a_task_can_exit_the_process() {
 }
 
 #[test]
+#[cfg_attr(roundel_asan, ignore = "the leak check sees only the stack that exits")]
 fn a_task_that_its_waiter_runs_can_exit_the_process() {
     static HELD: Barrier = Barrier::new(2);
     extern "C" fn hold_the_worker(_: *mut c_void) {
