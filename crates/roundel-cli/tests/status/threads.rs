@@ -37,11 +37,9 @@ fn a_cycle_is_in_the_warning_and_the_error_of_a_rank_that_waits_behind_it() {
             scope.spawn(|| ranks[2].receive(1, &mut [0u8]));
             eventually(Status::of_this_process, |it| !it.jobs[0].cycles.is_empty());
             let route = Route::rank(2).deadline(Instant::now() + Duration::from_secs(1));
-            ranks[0]
-                .start_receive(route, vec![0u8])
-                .wait()
-                .unwrap_err()
-                .to_string()
+            let error = ranks[0].start_receive(route, vec![0u8]).wait().unwrap_err();
+            ranks[2].abort(roundel::Error::other("the cycle has been seen"));
+            error.to_string()
         });
         let warning = warnings.try_iter().find(|it| it.contains("on rank 0 of 3"));
         for message in [warning.unwrap(), error] {

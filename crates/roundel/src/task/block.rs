@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 /// Inside a task, a spare worker takes this one's place meanwhile. Inside a waiter, those queued
 /// behind it move to another thread. Roundel's own blocking calls do this themselves.
 pub fn blocking<T>(wait: impl FnOnce() -> T) -> T {
+    #[cfg(not(roundel_loom))]
+    let wait = || super::relief::while_blocked(wait);
     trampoline::step_aside(|| pool::while_blocked(wait))
 }
 
@@ -39,13 +41,18 @@ impl Node {
         }
         match self.is_resolved() {
             true => Ok(()),
-            false => self.spin_then_park(deadline),
+            false => self.spin_then_park(deadline, || false),
         }
     }
 
+    /// Also returns once `give_up` holds. Whoever makes it so must then notify the node's signal.
     #[inline(never)]
-    fn spin_then_park(&self, deadline: Option<Instant>) -> Result<()> {
-        let mut poll = || self.is_resolved().then_some(());
+    pub(super) fn spin_then_park(
+        &self,
+        deadline: Option<Instant>,
+        give_up: impl Fn() -> bool,
+    ) -> Result<()> {
+        let mut poll = || (self.is_resolved() || give_up()).then_some(());
         let mut wait = Wait::new(deadline).about(&|| Record::new(Kind::Cell, "a cell"));
         if wait.spin(poll).is_some() {
             return Ok(());

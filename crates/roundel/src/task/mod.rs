@@ -33,6 +33,8 @@ mod node;
 mod pending;
 mod pool;
 mod recycle;
+#[cfg(not(roundel_loom))]
+mod relief;
 mod slot;
 mod spawner;
 mod state;
@@ -50,6 +52,8 @@ pub use pending::Pending;
 pub(crate) use pending::{Loan, Withdrawable};
 pub(crate) use pool::without_waking;
 pub use pool::{Pool, PoolBuilder};
+#[cfg(not(roundel_loom))]
+pub(crate) use relief::{Relief, with_relief};
 pub use spawner::{Spawner, spawn};
 pub use token::Token;
 pub(crate) use trampoline::together;

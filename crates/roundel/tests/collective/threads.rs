@@ -197,6 +197,27 @@ fn a_callback_can_use_the_rank_whose_blocking_call_ended_its_own() {
 }
 
 #[test]
+fn a_callback_that_blocks_the_progress_thread_holds_up_no_other_call() {
+    let [first, _second] = pair().map(Arc::new);
+    let soon = || Route::rank(1).deadline(Instant::now() + Duration::from_millis(50));
+    let (timed, (seen, outcome)) = (
+        first.start_receive(soon(), [0u8]),
+        std::sync::mpsc::channel(),
+    );
+    let again = first.clone();
+    timed.token().on_ready(move |_| {
+        let receive = again.start_receive(soon(), [0u8]);
+        _ = seen.send(receive.wait_until(Instant::now() + Duration::from_secs(20)));
+    });
+    assert_error(
+        &outcome.recv().unwrap().unwrap_err(),
+        ErrorKind::Timeout,
+        &[1],
+        "receive",
+    );
+}
+
+#[test]
 fn many_ranks_match_the_model_and_name_who_is_missing() {
     let world: &dyn World = &Threads(Communicator::builder());
     world.run(37, |comm| {

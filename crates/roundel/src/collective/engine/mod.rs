@@ -32,7 +32,7 @@ use super::message::{Mailbox, Request, Step, Ticket};
 use super::op::{Op, Received, Transfer};
 use super::pending::{Call, Clock, Results, Traced};
 use crate::error::contain;
-use crate::task::together;
+use crate::task::{Relief, together, with_relief};
 use crate::wait::sync::Mutex;
 use crate::wait::{Signal, back_off, record};
 use crate::{Error, Result, trace};
@@ -68,6 +68,8 @@ pub(crate) struct Engine {
     tickets: AtomicU64,
     background: Mutex<Background>,
     neighbours: Neighbours,
+    /// A thread that a callback holds up may have further steps to take, for any rank.
+    relief: Relief,
     /// The digests of the groups that some thread is making.
     making: Mutex<Vec<u64>>,
 }
@@ -81,7 +83,13 @@ pub(crate) struct Stream {
 impl Engine {
     /// Another process can ask this one for its progress thread at any time, so there it starts at once.
     pub(crate) fn new(job: Arc<Job>, neighbours: Neighbours) -> Result<Arc<Self>> {
+        let host = job.host.clone();
         let engine = Arc::new(Self {
+            relief: Arc::new(move |blocks| {
+                if blocks {
+                    host.ring_neighbours()
+                }
+            }),
             mail: Shared::new(Mailbox::new(&job)),
             job,
             tickets: 1.into(),
@@ -228,25 +236,33 @@ impl Engine {
     }
 
     /// Acts on what a step of `stream`, or else of the mailbox, has collected.
-    fn settle(&self, mut results: Results, pass: &mut Pass, stream: Option<&Stream>) {
+    fn settle(&self, results: Results, pass: &mut Pass, stream: Option<&Stream>) {
         results.alarm.inspect(|&at| self.set_alarm(at));
         if take(&mut pass.deferred) {
             self.job.host.ring(self.job.host.rank);
             self.signals(stream).for_each(Signal::notify);
+        } else if results.again {
+            // A caller that is blocked on the next call can then take its own step.
+            self.signals(stream).for_each(Signal::notify);
         }
-        for (group, message, ranks) in results.warnings.drain(..) {
-            group.policy.warn(message, ranks);
+        if results.finished.is_empty() && results.warnings.is_empty() {
+            return;
         }
-        let several = results.finished.len() > 1;
-        let hand_over = || {
-            (results.finished.into_iter())
-                .for_each(|(call, outcome)| self.hand_over(call, outcome, stream))
-        };
-        match several {
-            // A waiter of one call may block on another.
-            true => together(hand_over),
-            false => hand_over(),
-        }
+        with_relief(&self.relief, || {
+            for (group, message, ranks) in results.warnings {
+                group.policy.warn(message, ranks);
+            }
+            let several = results.finished.len() > 1;
+            let hand_over = || {
+                (results.finished.into_iter())
+                    .for_each(|(call, outcome)| self.hand_over(call, outcome, stream))
+            };
+            match several {
+                // A waiter of one call may block on another.
+                true => together(hand_over),
+                false => hand_over(),
+            }
+        });
     }
 
     /// Where the blocked callers of `stream`, or else of the mailbox, may be parked.

@@ -16,12 +16,13 @@ use crate::collective::group::spawn;
 use crate::collective::memory::Pass;
 use crate::collective::pending::Results;
 use crate::network::Counted;
-use crate::task::Token;
+use crate::task::{Relief, Token, with_relief};
 use crate::wait::{Wait, back_off};
 
 #[derive(Default)]
 pub(super) struct Background {
-    is_running: bool,
+    /// How many threads serve. Another starts when a callback blocks the only one, and ends after.
+    threads: usize,
     alarm: Option<Instant>,
     /// The streams that have background calls, or had since the thread last looked.
     busy: HashMap<u64, Arc<Stream>>,
@@ -87,13 +88,13 @@ impl Engine {
                 .entry(stream.group.id)
                 .or_insert_with(|| stream.clone());
         }
-        if !background.is_running {
+        if background.threads == 0 {
             let engine = self.clone();
             spawn(
                 format!("roundel-rank-{}", self.job.rank.index()),
                 move || engine.make_progress(),
             )?;
-            background.is_running = true;
+            background.threads = 1;
         }
         Ok(())
     }
@@ -150,7 +151,20 @@ impl Engine {
         endpoint.attend(rung).is_none().then(|| endpoint.expect())
     }
 
-    fn make_progress(&self) {
+    /// Takes this progress thread out of service while it `blocks`, or puts it back.
+    fn relieve(self: &Arc<Self>, blocks: bool) {
+        if !blocks {
+            return self.background.lock().threads += 1;
+        }
+        self.background.lock().threads -= 1;
+        // With no thread to be had, the rank's calls wait until the callback returns.
+        _ = self.attend_to(None);
+        self.job.host.ring_neighbours();
+    }
+
+    fn make_progress(self: Arc<Self>) {
+        let engine = self.clone();
+        let relief: Relief = Arc::new(move |blocks| engine.relieve(blocks));
         let (host, words) = (&self.job.host, self.job.host.words());
         let rung = || (words.rung.load(Relaxed) != 0).then_some(());
         loop {
@@ -159,22 +173,25 @@ impl Engine {
                 .lock()
                 .alarm
                 .take_if(|at| *at <= Instant::now());
-            let (streams, mut streamed) = (self.busy_streams(), self.advance(false));
-            for stream in &streams {
-                streamed |= stream.advance(false);
-                stream.keep_time_of_issued();
-            }
+            let (streams, mut streamed) = (self.busy_streams(), false);
+            with_relief(&relief, || {
+                streamed = self.advance(false);
+                for stream in &streams {
+                    streamed |= stream.advance(false);
+                    stream.keep_time_of_issued();
+                }
+            });
             let mut background = self.background.lock();
             let idle: Vec<_> = background
                 .busy
                 .extract_if(|_, stream| !stream.is_busy())
                 .collect();
-            if background.busy.is_empty()
-                && words.background.load(Relaxed) == 0
-                && self.job.is_over()
-            {
-                (background.is_running, background.alarm) = (false, None);
-                return drop(background);
+            let is_idle = background.busy.is_empty() && words.background.load(Relaxed) == 0;
+            if background.threads > 1 || is_idle && self.job.is_over() {
+                background.threads -= 1;
+                drop(background);
+                // Another thread may have slept through what this one has heard.
+                return host.ring(host.rank);
             }
             let alarm = background.alarm;
             drop((background, idle));

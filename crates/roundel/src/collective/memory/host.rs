@@ -214,6 +214,14 @@ impl Host {
         words.bell.notify();
     }
 
+    /// Has every progress thread of this process look for work.
+    pub(crate) fn ring_neighbours(&self) {
+        match self.is_threads() {
+            true => (0..self.size()).for_each(|rank| self.ring(LocalRank::new(rank))),
+            false => self.ring(self.rank),
+        }
+    }
+
     /// Sees that an errand is done: by this thread after its pass, unless the work is `heavy`.
     pub(super) fn dispatch(&self, errand: Errand, heavy: bool, pass: &mut Pass) {
         if heavy {
