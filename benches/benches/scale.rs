@@ -18,10 +18,9 @@ impl PthreadBarrier {
     fn new(threads: usize) -> Self {
         let barrier = Box::into_raw(Box::<libc::pthread_barrier_t>::new_uninit()).cast();
         // SAFETY: the memory has a barrier's layout, and is never freed.
-        assert_eq!(
-            unsafe { libc::pthread_barrier_init(barrier, std::ptr::null(), threads as c_uint) },
-            0
-        );
+        let code =
+            unsafe { libc::pthread_barrier_init(barrier, std::ptr::null(), threads as c_uint) };
+        assert_eq!(code, 0);
         Self(barrier)
     }
 
@@ -86,12 +85,10 @@ fn many_ranks(size: usize) -> Result<()> {
 fn receive_among(ranks: &[Communicator], posted: u32, receives: u32) -> Duration {
     let start = Instant::now();
     for _ in 0..receives / posted {
-        let post = |tag: u32| ranks[0].start_receive(Route::rank(1).tag(tag.into()), [0u32]);
+        let post = |tag: u32| ranks[0].start_receive(Route::rank(1).tag(tag), [0u32]);
         let pending: Vec<_> = (0..posted).map(post).collect();
         for (tag, receive) in (0..posted).zip(pending).rev() {
-            ranks[1]
-                .send(Route::rank(0).tag(tag.into()), &[tag])
-                .unwrap();
+            ranks[1].send(Route::rank(0).tag(tag), &[tag]).unwrap();
             assert_eq!(receive.wait().unwrap().0, [tag]);
         }
     }

@@ -36,6 +36,9 @@ const SPINS: u32 = if cfg!(roundel_loom) { 0 } else { 200 };
 /// wait that outlasts this loses only a small share by parking.
 const YIELDING: Duration = Duration::from_micros(if cfg!(roundel_loom) { 0 } else { 200 });
 
+/// About how long a thread has a core for, when it only arrives at a meeting and yields.
+const TURN: Duration = Duration::from_micros(if cfg!(roundel_loom) { 0 } else { 10 });
+
 /// A thread skips the yielding once this many of its waits in a row have outlasted it. That is the
 /// life of a loader or a logger, whose yielding would only take turns from the threads that compute.
 const LONG_WAITS: u8 = 2;
@@ -86,6 +89,8 @@ pub(crate) struct Wait<'a> {
     policy: Option<&'a WaitPolicy>,
     /// The threads that must all run for the wait to end, this one included.
     parties: usize,
+    /// How many threads must each have a turn on a core before it can end.
+    turns: usize,
     /// When a poll first outlasted the spinning. The policy's limits count from here.
     started: Option<Instant>,
     deadline: Option<Instant>,
@@ -106,6 +111,7 @@ impl<'a> Wait<'a> {
         Self {
             policy: None,
             parties: 2,
+            turns: 0,
             started: None,
             deadline,
             warn_at: None,
@@ -176,6 +182,14 @@ impl<'a> Wait<'a> {
         self.among(if crowded { usize::MAX } else { 1 })
     }
 
+    /// Has it yield for long enough that so many threads can each have a turn. Otherwise a large meeting
+    /// parks them all, which costs several times as much.
+    #[cfg(not(roundel_loom))]
+    #[inline]
+    pub(crate) fn taking_turns(self, turns: usize) -> Self {
+        Self { turns, ..self }
+    }
+
     /// Polls until `poll` gives a value. Whoever changes what `poll` reads must then notify `signal`.
     #[inline]
     pub(crate) fn until<T>(
@@ -216,7 +230,11 @@ impl<'a> Wait<'a> {
         let began = Instant::now();
         self.start(began);
         let long_waits = LONG_WAITS_IN_A_ROW.replace(0);
-        let (mut now, park_at) = (began, began + YIELDING * u32::from(long_waits < LONG_WAITS));
+        let yielding = match self.parties > usable_cores() {
+            true => YIELDING.max(TURN * (self.turns / usable_cores()) as u32),
+            false => YIELDING,
+        };
+        let (mut now, park_at) = (began, began + yielding * u32::from(long_waits < LONG_WAITS));
         while now < park_at && self.deadline.is_none_or(|deadline| now < deadline) {
             sync::thread::yield_now();
             if let Some(value) = poll() {
@@ -228,7 +246,7 @@ impl<'a> Wait<'a> {
             return poll().map_or(Waited::TimedOut, Waited::Ready);
         }
         let waited = parked(|| self.park(signal, poll));
-        if began.elapsed() > YIELDING {
+        if began.elapsed() > yielding {
             LONG_WAITS_IN_A_ROW.set(long_waits.saturating_add(1));
         }
         waited

@@ -90,10 +90,7 @@ pub(crate) async fn explain(
 type Ended = (Rounds, Held, Result<()>);
 
 /// A collective that owns its memory.
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a call on one host allocates nothing"
-)]
+
 pub(crate) enum Running {
     OnHost(Started),
     /// With about how many bytes it moves.

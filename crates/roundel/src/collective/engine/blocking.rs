@@ -94,10 +94,12 @@ impl Stream {
         );
         let outcome = Exchange::scoped(rounds, op, operands, |mut exchange| {
             self.block_on(blocked, || {
-                let mut poll = || algorithm::advance(group, &mut pass, |pass| exchange.poll(pass));
+                let mut poll = |pass: &mut Pass| exchange.poll(pass);
                 let outcome = match &mut traced {
-                    Some(traced) => traced.poll(group, poll),
-                    None => poll(),
+                    Some(traced) => {
+                        traced.poll(group, || algorithm::advance(group, &mut pass, &mut poll))
+                    }
+                    None => algorithm::advance(group, &mut pass, poll),
                 };
                 // An errand may run the user's code, which may need the baton.
                 if outcome.is_none() && !pass.errands.is_empty() {
@@ -234,6 +236,7 @@ impl Stream {
             .deadline(blocked.deadline)
             .about(&describe))
         .crowded(team.host.shares_cores)
+        .taking_turns(team.size())
         .polling_every(blocked.watch.map(|_| WATCH_INTERVAL));
         let signal = || transfer.map_or_else(|| team.signal(), |_| &team.host.words().signal);
         loop {

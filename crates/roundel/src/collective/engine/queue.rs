@@ -14,7 +14,7 @@ pub(super) struct Queue {
     /// The running call has them, if there is one.
     pub(super) rounds: Option<Rounds>,
     running: Option<Running>,
-    current: Option<(Op, Ledger)>,
+    current: Option<(Op, Box<Ledger>)>,
     waiting: VecDeque<(Op, Call)>,
     /// How many calls have stopped waiting, which is also the number of the first that still does.
     started: usize,
@@ -95,17 +95,11 @@ impl Queue {
     }
 
     fn keep_time(&mut self, group: &Arc<Group>, pass: &mut Pass, results: &mut Results) {
-        if let Some((
-            _,
-            Ledger {
-                clock: Some(clock),
-                thread,
-                ..
-            },
-        )) = &mut self.current
+        if let Some((_, ledger)) = &mut self.current
+            && let Some(clock) = &mut ledger.clock
         {
             let now = Instant::now();
-            clock.record(now, group.sequence(), *thread, || group.record(None));
+            clock.record(now, group.sequence(), ledger.thread, || group.record(None));
             inspect(clock, now, group, pass, results);
         }
         if let Some(&(_, number)) = self.deadlines.first()

@@ -124,14 +124,13 @@ impl Scoped<'_, '_> {
 /// A whole call that owns its memory, which can therefore be leaked but not freed while it is lent.
 pub(crate) struct Started {
     /// Before `memory`, so that it is dropped first.
-    state: State<'static>,
+    state: Box<State<'static>>,
     rounds: Rounds,
     memory: Held,
 }
 
 impl Started {
     /// The error is the reason why this rank cannot take part.
-    #[expect(clippy::result_large_err, reason = "the success is larger")]
     pub(crate) fn new(
         rounds: Rounds,
         op: &Op,
@@ -139,7 +138,7 @@ impl Started {
     ) -> Result<Self, (Rounds, Held, Error)> {
         let state = memory.operands().and_then(|operands| {
             // SAFETY: what is held does not move, and this keeps it unused until the state is dropped.
-            let mut state = State::new(unsafe { operands.unbound() });
+            let mut state = Box::new(State::new(unsafe { operands.unbound() }));
             state.prepare(&rounds, op).map(|()| state)
         });
         match state {
@@ -266,7 +265,7 @@ impl<'a> State<'a> {
         self.phase = phase;
         rounds.post(
             self.own(content),
-            self.staging.fold_at_root(&self.plan),
+            || self.staging.fold_at_root(&self.plan),
             heavy,
             pass,
         );

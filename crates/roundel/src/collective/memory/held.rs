@@ -30,7 +30,10 @@ pub(crate) trait Owner: Send {
 }
 
 /// An owner, and the operands that have been borrowed from it.
-pub(crate) struct Held {
+pub(crate) struct Held(Box<Parts>);
+
+/// They never move, so the operands can point into the owner.
+struct Parts {
     /// Before the others, so that it is taken back first.
     offer: Option<Offered>,
     operands: Option<Result<Operands<'static>>>,
@@ -54,12 +57,12 @@ impl Drop for Offered {
 impl Held {
     pub(crate) fn new(owner: Box<dyn Owner>) -> Self {
         let gate = owner.gate().filter(|gate| !gate.is_resolved()).cloned();
-        Self {
+        Self(Box::new(Parts {
             offer: None,
             operands: None,
             gate,
             owner,
-        }
+        }))
     }
 
     /// Holds borrowed memory for the length of `drive`, which must see to it that this is finished, and
@@ -94,21 +97,22 @@ impl Held {
 
     /// What must still resolve before the operands are asked for.
     pub(crate) fn gate(&self) -> Option<&Token> {
-        self.gate.as_ref().filter(|gate| !gate.is_resolved())
+        self.0.gate.as_ref().filter(|gate| !gate.is_resolved())
     }
 
     /// Memory that has been opened is.
     pub(crate) fn is_wanted(&self) -> bool {
-        self.operands.is_some() || self.owner.is_wanted()
+        self.0.operands.is_some() || self.0.owner.is_wanted()
     }
 
     fn opened(&mut self) -> Result<&mut Operands<'static>> {
         let open = || {
-            let operands = self.owner.open()?;
+            let operands = self.0.owner.open()?;
             // SAFETY: the owner is boxed, and is not used again until these have been dropped.
             Ok(unsafe { operands.unbound() })
         };
-        self.operands
+        self.0
+            .operands
             .get_or_insert_with(open)
             .as_mut()
             .map_err(|error| error.clone())
@@ -116,13 +120,13 @@ impl Held {
 
     /// Takes back any offer.
     pub(crate) fn operands(&mut self) -> Result<Operands<'_>> {
-        self.offer = None;
+        self.0.offer = None;
         self.opened().map(Operands::reborrow)
     }
 
     /// Lets another rank [copy](Team::copy_offer) the input, if it can reach it and that beats staging.
     pub(crate) fn offer(&mut self, team: &Team) -> Option<u64> {
-        self.offer = None;
+        self.0.offer = None;
         let input = self.opened().ok()?.wholes()?[INPUT];
         let address = team
             .host
@@ -137,13 +141,13 @@ impl Held {
         threads.offers[team.host.rank.index()]
             .lock()
             .insert(name, offer);
-        self.offer = Some(Offered(team.host.clone(), name));
+        self.0.offer = Some(Offered(team.host.clone(), name));
         Some(name)
     }
 
     pub(crate) fn finish(self, outcome: Result<Received>) {
-        drop((self.offer, self.operands));
-        self.owner.finish(outcome);
+        drop((self.0.offer, self.0.operands));
+        self.0.owner.finish(outcome);
     }
 }
 

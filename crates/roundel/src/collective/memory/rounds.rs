@@ -58,7 +58,7 @@ impl Rounds {
     pub(super) fn post(
         &mut self,
         own: Summary,
-        fold: Option<(Kernel, usize)>,
+        fold: impl FnOnce() -> Option<(Kernel, usize)>,
         heavy: bool,
         pass: &mut Pass,
     ) {
@@ -66,7 +66,7 @@ impl Rounds {
         let round = team.round() + 1;
         team.round.store(round, Relaxed);
         if team.block.layout.tree.is_some() {
-            return self.post_in_tree(own, fold, heavy, pass);
+            return self.post_in_tree(own, fold(), heavy, pass);
         }
         slot.post(round, own);
         let is_last = completes_round(|| self.first_missing(0) == team.size());
@@ -142,7 +142,7 @@ impl Rounds {
                 header,
                 content: content::NOTE,
             },
-            None,
+            || None,
             false,
             pass,
         );

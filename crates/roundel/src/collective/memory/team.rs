@@ -195,13 +195,13 @@ impl Team {
     }
 
     /// Tells `rank` that something which its collective may be waiting for has changed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wake(&self, rank: HostRank, heavy: bool, pass: &mut Pass) {
         self.block.member(rank).signal.notify();
         self.wake_background(rank, heavy, pass);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_background(&self, rank: HostRank, heavy: bool, pass: &mut Pass) {
         if self.has_background(rank) {
             (self.host).dispatch(

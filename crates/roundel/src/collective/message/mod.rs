@@ -36,7 +36,6 @@ use crate::{DType, Error, Result};
 /// A call's number among those of its rank. Later calls have higher ones.
 pub(crate) type Ticket = u64;
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are transfers")]
 pub(crate) enum Request {
     /// With how many are waiting for it from the start.
     Transfer(Ticket, Transfer, Call, u32),

@@ -15,9 +15,10 @@ use super::op::Received;
 use crate::Result;
 use crate::wait::record;
 
+/// Both parts are boxed, since a call moves from list to list.
 pub(crate) struct Call {
     pub(crate) memory: Held,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: Box<Ledger>,
 }
 
 /// All that is kept about a call but its memory.
@@ -36,12 +37,12 @@ impl Call {
         let (group, thread) = (group.clone(), record::this_thread());
         Self {
             memory,
-            ledger: Ledger {
+            ledger: Box::new(Ledger {
                 group,
                 thread,
                 clock,
                 traced: None,
-            },
+            }),
         }
     }
 
