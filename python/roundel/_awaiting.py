@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 async def wait(cell: Cell[_T]) -> _T:
-    """Cancelling the task leaves the cell as it was."""
+    """Cancelling the task withdraws a receive, and leaves any other cell as it was."""
     if not cell.done():
         loop, resolved = asyncio.get_running_loop(), asyncio.Event()
 
@@ -20,5 +20,18 @@ async def wait(cell: Cell[_T]) -> _T:
                 loop.call_soon_threadsafe(resolved.set)
 
         cell.add_done_callback(wake)
-        await resolved.wait()
+        receive = cell._await_receive()
+        try:
+            await resolved.wait()
+        except asyncio.CancelledError:
+            if receive is not None and not cell.cancel():
+                # The message has come or is coming, and it is now the next receive's.
+                while not cell.done():
+                    with suppress(asyncio.CancelledError):
+                        await resolved.wait()
+                receive.give_back()
+            raise
+        finally:
+            if receive is not None:
+                receive.end()
     return cell.result()

@@ -11,10 +11,12 @@ use roundel::task::{AsyncCell, Pending, Resolver, Token};
 use roundel::{Error, ErrorKind, Result};
 
 use crate::cause::Cause;
+use crate::communicator::Receipt;
 use crate::error::{OrRaise, to_python};
 use crate::kept::Kept;
 use crate::lifecycle::{self, Local};
 use crate::lock;
+use crate::posted::Waiting;
 use crate::wait::{blocking, deadline_or_forever};
 
 /// What a cell holds. A thread that has no GIL can make either.
@@ -47,6 +49,8 @@ pub(crate) struct Cell {
     cell: Local<AsyncCell<Value>>,
     /// Only a cell that the user made has one.
     resolver: Local<Mutex<Option<Resolver<Value>>>>,
+    /// Only the cell of a receive has one.
+    receipt: Option<Box<Local<Receipt>>>,
     cause: Cause,
 }
 
@@ -57,6 +61,7 @@ impl From<AsyncCell<Value>> for Cell {
         Self {
             cell,
             resolver,
+            receipt: None,
             cause,
         }
     }
@@ -86,6 +91,19 @@ impl Cell {
         Self::after(event, |outcome| outcome.map(|()| Value::Object(object)))
     }
 
+    /// The cell of a receive, which is withdrawn if the cell is dropped.
+    pub(crate) fn of_receive(cell: AsyncCell<Value>, receipt: Receipt) -> Self {
+        let receipt = Some(Box::new(Local::new(receipt)));
+        Self {
+            receipt,
+            ..cell.into()
+        }
+    }
+
+    fn receipt(&self) -> Option<&Receipt> {
+        self.receipt.as_ref()?.here()
+    }
+
     pub(crate) fn token(&self, py: Python<'_>) -> PyResult<&Token> {
         self.cell.get(py).map(AsyncCell::token)
     }
@@ -93,11 +111,18 @@ impl Cell {
     /// The outcome. Only the wait's own failures are raised.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Result<&Value>> {
         let (cell, deadline) = (self.cell.get(py)?, deadline_or_forever(py, timeout)?);
-        if let Some(outcome) = cell.try_get() {
-            return Ok(outcome);
-        }
-        let waited = blocking(py, || cell.wait_until(deadline))?;
-        (cell.try_get()).map_or_else(|| waited.map(Ok).or_raise(py), Ok)
+        let receipt = self.receipt();
+        let outcome = match cell.try_get() {
+            Some(outcome) => outcome,
+            None => {
+                let waited = blocking(py, || {
+                    let _waiting = receipt.and_then(Receipt::waiting);
+                    cell.wait_until(deadline)
+                })?;
+                (cell.try_get()).map_or_else(|| waited.map(Ok).or_raise(py), Ok)?
+            }
+        };
+        Ok(receipt.map_or(Ok(()), Receipt::claim).and(outcome))
     }
 
     fn resolve(&self, py: Python<'_>, outcome: Result<Value>) -> PyResult<()> {
@@ -114,11 +139,10 @@ impl Cell {
     #[new]
     fn new() -> Self {
         let (resolver, cell) = AsyncCell::pending();
-        let (cell, resolver) = (Local::new(cell), Local::new(Mutex::new(Some(resolver))));
+        let resolver = Local::new(Mutex::new(Some(resolver)));
         Self {
-            cell,
             resolver,
-            cause: Cause::default(),
+            ..cell.into()
         }
     }
 
@@ -138,6 +162,14 @@ impl Cell {
     fn exception(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<PyErr>> {
         let outcome = self.wait(py, timeout)?;
         Ok(outcome.err().map(|error| to_python(py, &error)))
+    }
+
+    /// Withdraws a receive that has no message yet, and returns whether this call did so.
+    ///
+    /// The cell then fails with `CancelledError`. No other work can be cancelled.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        self.cell.get(py)?;
+        Ok(self.receipt().is_some_and(|receipt| receipt.cancel(py)))
     }
 
     /// Gives a cell from `Cell()` its value.
@@ -169,6 +201,15 @@ impl Cell {
         Ok(())
     }
 
+    /// Begins the await of a receive. Any other cell gives None.
+    fn _await_receive(this: &Bound<'_, Self>) -> Option<AwaitedReceive> {
+        let receipt = this.get().receipt()?;
+        Some(AwaitedReceive {
+            waiting: Mutex::new(this.py().detach(|| receipt.waiting())),
+            cell: this.clone().unbind(),
+        })
+    }
+
     pub(crate) fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         let waiting = (this.py().import("roundel._awaiting")?).call_method1("wait", (this,))?;
         waiting.call_method0("__await__")
@@ -188,10 +229,36 @@ impl Cell {
     }
 
     fn __repr__(&self) -> String {
-        self.cell.describe("Cell", |cell| match cell.try_get() {
-            None => "pending".to_owned(),
-            Some(Ok(_)) => "done".to_owned(),
-            Some(Err(error)) => format!("failed: {error}"),
+        let kept = self.receipt().map_or(Ok(()), Receipt::check);
+        self.cell.describe("Cell", |cell| {
+            match cell.try_get().map(|outcome| kept.and(outcome)) {
+                None => "pending".to_owned(),
+                Some(Ok(_)) => "done".to_owned(),
+                Some(Err(error)) => format!("failed: {error}"),
+            }
         })
+    }
+}
+
+/// One await of a receive, for `roundel._awaiting`.
+#[pyclass(frozen, module = "roundel._native")]
+pub(crate) struct AwaitedReceive {
+    cell: Py<Cell>,
+    waiting: Mutex<Option<Waiting>>,
+}
+
+#[pymethods]
+impl AwaitedReceive {
+    /// Leaves the message to the next receive, unless somebody has asked the cell for it.
+    fn give_back(&self, py: Python<'_>) {
+        if let Some(receipt) = self.cell.get().receipt() {
+            receipt.give_back(py);
+        }
+    }
+
+    /// The await no longer counts towards the group's timeout.
+    fn end(&self, py: Python<'_>) {
+        let waiting = lock(&self.waiting).take();
+        py.detach(|| drop(waiting));
     }
 }

@@ -14,6 +14,7 @@ mod feed;
 mod jax;
 mod kept;
 mod lifecycle;
+mod posted;
 mod rendezvous;
 mod runtime;
 mod status;
@@ -38,6 +39,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<buffer::Buffer>()?;
     module.add("Buffer", buffer::class(module.py())?)?;
     module.add_class::<cell::Cell>()?;
+    module.add_class::<cell::AwaitedReceive>()?;
     module.add_class::<communicator::Collectives>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<device::Device>()?;

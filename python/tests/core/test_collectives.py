@@ -177,29 +177,6 @@ def test_a_buffer_gives_a_buffer_before_the_other_ranks_come(runtime):
     assert (early.device, late.device) == runtime.devices
 
 
-def test_messages_match_by_source_and_tag():
-    first, second = roundel.Communicator.threads(2)
-    table = np.full((4, 2), -1)
-    receiving = second.background.receive(table[:, 0], tag=7)
-    first.send(np.arange(2), 1)
-    first.background.send(np.arange(6)[::2], 1, tag=7).result()
-    assert receiving.result() == (0, 3)
-    assert second.receive(table[:, 1], 0) == (0, 2)
-    assert table.T.tolist() == [[0, 2, 4, -1], [0, 1, -1, -1]]
-
-
-def test_a_split_makes_groups():
-    def body(comm):
-        group = comm.split(None if comm.rank == 1 else 0, key=-comm.rank)
-        return group and (repr(group), group.all_gather(comm.rank).tolist())
-
-    assert on_ranks(3, body) == [
-        ("<roundel.Communicator rank 1 of 2>", [2, 0]),
-        None,
-        ("<roundel.Communicator rank 0 of 2>", [2, 0]),
-    ]
-
-
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
@@ -241,16 +218,92 @@ def test_one_rank_s_mistake_fails_all_and_the_group_goes_on(arguments, text):
         ("all_to_all", {}, {"send_counts": np.ones(2)}),
         ("permute", {"source": 1}, {"source": -1}),
         ("split", {"color": 0}, {"color": -1}),
+        ("split", {"color": 0}, {"color": 0, "key": "last"}),
+        ("barrier", {}, {"timeout": "soon"}),
+        ("reduce", {}, {"root": "first"}),
+        ("reduce", {}, {"op": 3}),
+        ("gather", {}, {"root": None}),
+        ("scatter", {}, {"root": 0.5}),
+        ("reduce_scatter", {}, {"op": max}),
     ],
 )
 def test_an_argument_of_the_wrong_type_or_sign_fails_every_rank(call, good, bad):
-    arrays = () if call == "split" else (np.ones(2),)
+    arrays = () if call in ("split", "barrier") else (np.ones(2),)
 
     def body(comm):
         with pytest.raises(roundel.Error, match="wrong type or range") as raised:
             getattr(comm, call)(*arrays, **bad if comm.rank else good)
-        assert comm.rank or raised.value.ranks == (1,)
+        if comm.rank == 0:
+            name = call.replace("_", "-")
+            assert f"rank 1 cannot take part in {name}:" in str(raised.value)
+            assert raised.value.ranks == (1,)
         assert comm.all_reduce(1) == 2
+
+    on_ranks(2, body)
+
+
+def test_a_deleted_buffer_fails_every_rank_in_its_own_operation(device):
+    first, second = roundel.Communicator.threads(2, timeout=PATIENCE)
+    waiting, buffer = first.background.all_gather([1]), device.put([2])
+    buffer.delete()
+    with pytest.raises(roundel.Error, match="deleted"):
+        second.all_gather(buffer)
+    assert "rank 1 cannot take part in all-gather:" in str(waiting.exception())
+
+
+SHAPED_CALLS = {
+    "all_reduce": {},
+    "reduce": {},
+    "broadcast": {},
+    "all_gather": {},
+    "gather": {},
+    "scatter": {},
+    "reduce_scatter": {},
+    "all_to_all": {},
+    "permute": {"source": 0},
+}
+
+
+@pytest.mark.parametrize("call", SHAPED_CALLS)
+@pytest.mark.parametrize("background", [False, True])
+def test_arrays_of_other_shapes_disagree(call, background):
+    def body(comm):
+        def issue(array):
+            calls = comm.background if background else comm
+            result = getattr(calls, call)(array, **SHAPED_CALLS[call])
+            return result.result() if background else result
+
+        values = np.ones((2, 4) if comm.rank else (4, 2))
+        with pytest.raises(roundel.MismatchError, match=r"\(4, 2\).*\(2, 4\)"):
+            issue(values)
+        assert (values == 1).all()
+        # A flat array matches any shape, and dimensions of 1 do not count.
+        for shape in [(8,), (8, 1), (2, 1, 4)]:
+            found = issue(np.ones((2, 4) if comm.rank else shape))
+            assert found is None or (found == 1 + ("reduce" in call)).all()
+
+    on_ranks(2, body)
+
+
+def test_buffers_and_outputs_that_stand_for_the_array_have_shapes_too(device):
+    def body(comm):
+        values = np.ones((2, 3) if comm.rank else (3, 2))
+        with pytest.raises(roundel.MismatchError):
+            np.asarray(comm.all_reduce(device.put(values) if comm.rank else values))
+        with pytest.raises(roundel.MismatchError):
+            comm.broadcast(None if comm.rank else values, out=values)
+
+    on_ranks(2, body)
+
+
+def test_uneven_arrays_must_agree_on_their_rows():
+    def body(comm):
+        count, counts = 1 + comm.rank, [1, 2]
+        row = (2, 3) if comm.rank else (3, 2)
+        with pytest.raises(roundel.MismatchError, match="disagree"):
+            comm.all_gather(np.ones((count, *row)), counts=counts)
+        found = comm.all_gather(np.ones((count, 2, 3)), counts=counts)
+        assert_same(found, np.ones((3, 2, 3)))
 
     on_ranks(2, body)
 

@@ -12,7 +12,7 @@ use crate::lock;
 
 pub(super) struct Backlog {
     ends: Local<Mutex<Vec<Token>>>,
-    /// That of the group which this one was split from, and is closed with.
+    /// That of the group which this one was made from, and is closed with.
     parent: Option<Arc<Backlog>>,
 }
 

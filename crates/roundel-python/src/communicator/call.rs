@@ -60,10 +60,16 @@ impl Request<'_, '_> {
         if let Some(out) = out.filter(|_| self.array.is_none()) {
             let output = writable(out)?;
             let op = self.op_for(output.shape()).dtype(output.shape().dtype());
+            // Only an output that stands for the whole array says what shape that has.
+            let op = match role {
+                Role::Updates => op.dims(output.shape().dims()),
+                _ => op,
+            };
             return Call::new(op, Some(Operand::default()), output, out);
         }
         let input = Array::of(self.array)?;
-        let op = self.op_for(input.shape()).dtype(input.shape().dtype());
+        let shape = input.shape();
+        let op = self.op_for(shape).dtype(shape.dtype()).dims(shape.dims());
         let in_place = match (role, out) {
             (Role::Gives, _) => {
                 return Ok(Call::without_output(

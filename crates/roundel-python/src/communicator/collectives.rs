@@ -6,12 +6,14 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use roundel::__private::prelude::*;
 use roundel::collective::{Op, Route};
-use roundel::{Communicator, Reduce};
+use roundel::task::Token;
+use roundel::{Communicator, Error, Reduce};
 
 use super::argument::{Given, optional};
 use super::backlog::Backlog;
 use super::call::{Call, Request, Role, writable};
 use super::operand::Operand;
+use super::receipt::Receipt;
 use crate::array::Array;
 use crate::buffer::Buffer;
 use crate::cell::{Cell, Value};
@@ -36,17 +38,35 @@ pub(crate) struct Collectives {
     backlog: Option<Arc<Backlog>>,
 }
 
-fn reduction(py: Python<'_>, name: Given<&str>) -> PyResult<Reduce> {
-    name.get(py, "op")?.parse().or_raise(py)
-}
-
 impl Collectives {
     pub(super) fn new(comm: Arc<Communicator>, backlog: Option<Arc<Backlog>>) -> Self {
         Self { comm, backlog }
     }
 
-    fn root(&self, py: Python<'_>, root: Given<usize>) -> PyResult<usize> {
-        root.get(py, "root").map_err(|error| self.refuse(py, error))
+    /// The root of the operation that `op` makes.
+    fn root(&self, py: Python<'_>, root: Given<usize>, op: fn(usize) -> Op) -> PyResult<usize> {
+        (root.get(py, "root")).map_err(|error| self.refuse(py, &op(0), error))
+    }
+
+    /// The operation that `op` makes of the reduction called `name`.
+    #[inline]
+    fn reducing(
+        &self,
+        py: Python<'_>,
+        name: Given<&str>,
+        op: impl Fn(Reduce) -> Op,
+    ) -> PyResult<Op> {
+        match (name.get(py, "op")).and_then(|name| name.parse().or_raise(py)) {
+            Ok(reduce) => Ok(op(reduce)),
+            Err(error) => Err(self.refuse(py, &op(Reduce::Sum), error)),
+        }
+    }
+
+    #[inline]
+    fn timed(&self, py: Python<'_>, op: Op, timeout: Timeout) -> PyResult<Op> {
+        let deadline = optional(py, "timeout", timeout).and_then(|it| deadline(py, it));
+        let deadline = deadline.map_err(|error| self.refuse(py, &op, error))?;
+        Ok(deadline.into_iter().fold(op, Op::deadline))
     }
 
     fn role(&self, root: usize, on_root: Role, elsewhere: Role) -> Role {
@@ -57,27 +77,24 @@ impl Collectives {
         }
     }
 
-    /// Tells the other ranks that this one's arguments were wrong.
+    /// Tells the other ranks that this one's arguments for `op` were wrong.
     #[cold]
-    pub(super) fn refuse(&self, py: Python<'_>, error: PyErr) -> PyErr {
-        let cause = from_python(py, error.clone_ref(py));
-        py.detach(|| drop(self.comm.refuse(&Op::barrier(), cause)));
-        error
+    fn refuse(&self, py: Python<'_>, op: &Op, error: PyErr) -> PyErr {
+        refuse_by(py, error, |cause| self.comm.refuse(op, cause))
     }
 
     #[inline]
     fn issue<'py>(
         &self,
-        op: PyResult<Op>,
+        op: Op,
         role: Role,
         (array, out): (Object<'_, 'py>, Option<Object<'_, 'py>>),
         [sent, received]: [Counts; 2],
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
         let py = array.py();
-        let refuse = |error| self.refuse(py, error);
-        let op = op.and_then(|op| timed(py, op, timeout)).map_err(refuse)?;
-        let counts = |given| optional(py, "counts", given).map_err(refuse);
+        let op = self.timed(py, op, timeout)?;
+        let counts = |given| optional(py, "counts", given).map_err(|it| self.refuse(py, &op, it));
         let counts = [counts(sent)?, counts(received)?];
         let request = Request {
             op,
@@ -89,13 +106,15 @@ impl Collectives {
         if let (Ok(buffer), None) = (array.cast::<Buffer>(), out) {
             return self.issue_on_buffer(&request, buffer.get());
         }
-        self.finish(py, request.prepare(&self.comm).map_err(refuse)?)
+        let call = request.prepare(&self.comm);
+        self.finish(py, call.map_err(|it| self.refuse(py, &request.op, it))?)
     }
 
     fn issue_on_buffer(&self, request: &Request<'_, '_>, input: &Buffer) -> PyResult<Py<PyAny>> {
         let py = request.array.py();
         check_not_reentered(&self.comm).or_raise(py)?;
-        let (op, handle) = (request.op_for(input.array()), input.handle(py)?);
+        let op = request.op_for(input.array());
+        let handle = (input.handle(py)).map_err(|error| self.refuse(py, &op, error))?;
         let result = py
             .detach(|| self.comm.run_buffer(&op, handle))
             .or_raise(py)?;
@@ -124,10 +143,16 @@ impl Collectives {
     }
 }
 
-#[inline]
-fn timed(py: Python<'_>, op: Op, timeout: Timeout) -> PyResult<Op> {
-    let timeout = optional(py, "timeout", timeout)?;
-    Ok(deadline(py, timeout)?.into_iter().fold(op, Op::deadline))
+/// Has `tell` pass `error` on to the other ranks, and returns it for this one.
+#[cold]
+pub(super) fn refuse_by(
+    py: Python<'_>,
+    error: PyErr,
+    tell: impl Send + FnOnce(Error) -> Token,
+) -> PyErr {
+    let cause = from_python(py, error.clone_ref(py));
+    py.detach(|| drop(tell(cause)));
+    error
 }
 
 fn route(
@@ -150,7 +175,7 @@ impl Collectives {
     /// Waits until every rank has called it.
     #[pyo3(signature = (*, timeout=None))]
     fn barrier(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Py<PyAny>> {
-        let op = timed(py, Op::barrier(), timeout).map_err(|error| self.refuse(py, error))?;
+        let op = self.timed(py, Op::barrier(), timeout)?;
         self.finish(py, Call::without_output(py, op, Operand::default()))
     }
 
@@ -169,7 +194,7 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let op = reduction(array.py(), op).map(Op::all_reduce);
+        let op = self.reducing(array.py(), op, Op::all_reduce)?;
         self.issue(op, Role::Updates, (array, out), EVEN, timeout)
     }
 
@@ -186,8 +211,8 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let root = self.root(array.py(), root)?;
-        let op = reduction(array.py(), op).map(|reduce| Op::reduce(reduce, root));
+        let root = self.root(array.py(), root, |root| Op::reduce(Reduce::Sum, root))?;
+        let op = self.reducing(array.py(), op, |reduce| Op::reduce(reduce, root))?;
         let role = self.role(root, Role::Updates, Role::Gives);
         self.issue(op, role, (array, out), EVEN, timeout)
     }
@@ -204,9 +229,9 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let root = self.root(array.py(), root)?;
+        let root = self.root(array.py(), root, Op::broadcast)?;
         let role = self.role(root, Role::Keeps, Role::Updates);
-        self.issue(Ok(Op::broadcast(root)), role, (array, out), EVEN, timeout)
+        self.issue(Op::broadcast(root), role, (array, out), EVEN, timeout)
     }
 
     /// Returns the ranks' arrays, joined in rank order. Rank r gives `counts[r]` rows.
@@ -219,7 +244,7 @@ impl Collectives {
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
         self.issue(
-            Ok(Op::all_gather()),
+            Op::all_gather(),
             Role::Gets,
             (array, out),
             [None, counts],
@@ -240,10 +265,10 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let root = self.root(array.py(), root)?;
+        let root = self.root(array.py(), root, Op::gather)?;
         let role = self.role(root, Role::Gets, Role::Gives);
         self.issue(
-            Ok(Op::gather(root)),
+            Op::gather(root),
             role,
             (array, out),
             [None, counts],
@@ -266,9 +291,9 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let root = self.root(array.py(), root)?;
+        let root = self.root(array.py(), root, Op::scatter)?;
         self.issue(
-            Ok(Op::scatter(root)),
+            Op::scatter(root),
             Role::Gets,
             (array, out),
             [counts, None],
@@ -289,7 +314,7 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        let op = reduction(array.py(), op).map(Op::reduce_scatter);
+        let op = self.reducing(array.py(), op, Op::reduce_scatter)?;
         self.issue(op, Role::Gets, (array, out), [counts, None], timeout)
     }
 
@@ -304,13 +329,7 @@ impl Collectives {
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
         let counts = [send_counts, receive_counts];
-        self.issue(
-            Ok(Op::all_to_all()),
-            Role::Gets,
-            (array, out),
-            counts,
-            timeout,
-        )
+        self.issue(Op::all_to_all(), Role::Gets, (array, out), counts, timeout)
     }
 
     /// Returns the array of `source`, or zeros for None. Each rank names its own source.
@@ -322,13 +341,10 @@ impl Collectives {
         out: Option<Object<'_, 'py>>,
         timeout: Timeout,
     ) -> PyResult<Py<PyAny>> {
-        self.issue(
-            optional(array.py(), "source", source).map(Op::permute),
-            Role::Gets,
-            (array, out),
-            EVEN,
-            timeout,
-        )
+        let py = array.py();
+        let source = optional(py, "source", source);
+        let source = source.map_err(|error| self.refuse(py, &Op::permute(None), error))?;
+        self.issue(Op::permute(source), Role::Gets, (array, out), EVEN, timeout)
     }
 
     /// Sends `array` to one rank. A message of more than 8 KiB may wait for its receive.
@@ -353,7 +369,8 @@ impl Collectives {
 
     /// Receives into the start of `out`, from `source` or from any rank.
     ///
-    /// Returns the rank that sent the message, and the number of elements in it.
+    /// Returns the rank that sent the message, and the number of elements in it. Its own `timeout`
+    /// fails this call alone. In the background, cancelling or dropping the cell withdraws it.
     #[pyo3(signature = (out, source=None, *, tag=0, timeout=None))]
     fn receive(
         &self,
@@ -370,11 +387,11 @@ impl Collectives {
             &array,
             timeout,
         )?;
+        let dtype = array.shape().dtype();
         let mut data = Operand::new(py, array, false)?;
         if self.backlog.is_some() {
-            let receiving = py.detach(|| self.comm.start_receive(from, data));
-            let finish = |(mut data, got): (Operand, _)| data.deliver(Ok(Value::Received(got)));
-            return self.hand_out(py, Cell::of_work(receiving, finish));
+            let (cell, receipt) = py.detach(|| Receipt::post(&self.comm, from, dtype, data));
+            return self.hand_out(py, Cell::of_receive(cell, receipt));
         }
         let received = blocking(py, || {
             let outcome = self.comm.receive(from, data.as_mut());

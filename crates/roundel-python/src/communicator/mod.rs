@@ -5,21 +5,25 @@ mod backlog;
 mod call;
 mod collectives;
 mod operand;
+mod receipt;
 
 use std::sync::Arc;
 
 use pyo3::exceptions::{PyBaseException, PySystemExit};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
+use roundel::__private::prelude::*;
 use roundel::collective::{CommunicatorBuilder, JobId};
 
 use crate::array::{make_shape, numpy};
 use crate::cause::Cause;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, invalid};
 use crate::wait::{blocking, check_not_reentered, forever, in_collective, policy};
 use argument::{Given, optional};
 use backlog::Backlog;
 pub(crate) use collectives::Collectives;
+use collectives::refuse_by;
+pub(crate) use receipt::Receipt;
 
 /// One rank of a group of threads or processes.
 ///
@@ -57,6 +61,11 @@ impl Communicator {
                 cause,
             }),
         )
+    }
+
+    /// Wraps a group that is closed with this one.
+    fn child(&self, py: Python<'_>, rank: roundel::Communicator) -> PyResult<Py<Self>> {
+        Self::with_backlog(py, rank, Backlog::new(Some(self.backlog.clone())))
     }
 
     /// The handle that works without the GIL.
@@ -137,6 +146,12 @@ impl Communicator {
         self.handle.size()
     }
 
+    /// For each rank of this group, its rank in the job: the group that was first joined.
+    #[getter]
+    fn members(&self) -> Vec<usize> {
+        self.handle.members()
+    }
+
     /// The same calls, each of which returns a `Cell` at once. Leave its arrays alone until then.
     #[getter]
     fn background(&self) -> Collectives {
@@ -146,23 +161,35 @@ impl Communicator {
     /// Makes a new group of the ranks that give the same `color`, in order of `key`. A collective.
     #[pyo3(signature = (color, key=Given::of(0)), text_signature = "($self, color, key=0)")]
     fn split(
-        this: &Bound<'_, Self>,
+        &self,
+        py: Python<'_>,
         color: Option<Given<u32>>,
         key: Given<i64>,
     ) -> PyResult<Option<Py<Self>>> {
-        let (
-            py,
-            Self {
-                handle, backlog, ..
-            },
-        ) = (this.py(), this.get());
+        let handle = &self.handle;
         check_not_reentered(handle).or_raise(py)?;
-        let refuse = |error| this.as_super().get().refuse(py, error);
+        let refuse = |error| refuse_by(py, error, |cause| handle.refuse_split(cause));
         let color = optional(py, "color", color).map_err(refuse)?;
         let key = key.get(py, "key").map_err(refuse)?;
         let group = in_collective(py, handle, || handle.split(color, key))?.or_raise(py)?;
-        let wrap = |rank| Self::with_backlog(py, rank, Backlog::new(Some(backlog.clone())));
-        group.map(wrap).transpose()
+        group.map(|rank| self.child(py, rank)).transpose()
+    }
+
+    /// Makes a new group of `members`, which are ranks of the job, numbered in that order.
+    ///
+    /// They alone call it, and it waits for them. The same members under another `name` are
+    /// another group, whose calls never pair with this one's.
+    #[pyo3(signature = (members, name=""))]
+    fn group(&self, members: &Bound<'_, PyAny>, name: &str) -> PyResult<Py<Self>> {
+        let py = members.py();
+        let wrong = |_| {
+            invalid(format!(
+                "expected a list of the job's ranks, found {members:?}"
+            ))
+        };
+        let ranks: Vec<usize> = members.extract().map_err(wrong).or_raise(py)?;
+        let group = blocking(py, || self.handle.group(&ranks, name))?.or_raise(py)?;
+        self.child(py, group)
     }
 
     /// An array of zeros that the other ranks can reach, so that large calls need not stage it.

@@ -1,0 +1,61 @@
+//! A started receive, which lasts only as long as the Python object that stands for it.
+
+use pyo3::prelude::*;
+use roundel::__private::PostedReceive;
+use roundel::task::Token;
+
+use crate::lifecycle::Local;
+
+/// Dropping it withdraws the receive, unless that has its message.
+pub(crate) struct Posted(Local<(PostedReceive, Token)>);
+
+/// The group's limit for a receive runs while one of these exists.
+pub(crate) struct Waiting(Local<PostedReceive>);
+
+impl Posted {
+    /// `end` resolves once the receive has ended.
+    pub(crate) fn new(receive: PostedReceive, end: Token) -> Self {
+        Self(Local::new((receive, end)))
+    }
+
+    /// The receive, unless it has ended or belongs to the parent of a forked child.
+    fn unfinished(&self) -> Option<&PostedReceive> {
+        let (receive, end) = self.0.here()?;
+        (!end.is_resolved()).then_some(receive)
+    }
+
+    /// Returns whether that was in time.
+    pub(crate) fn cancel(&self, py: Python<'_>) -> bool {
+        (self.unfinished()).is_some_and(|receive| py.detach(|| receive.cancel()))
+    }
+
+    /// Makes `message`, which this received from `source`, the next to be received.
+    pub(crate) fn put_back(&self, source: usize, message: &[u8]) {
+        if let Some((receive, _)) = self.0.here() {
+            receive.put_back(source, message);
+        }
+    }
+
+    pub(crate) fn waiting(&self) -> Option<Waiting> {
+        let receive = self.unfinished()?;
+        receive.wait_began();
+        Some(Waiting(Local::new(receive.clone())))
+    }
+}
+
+impl Drop for Posted {
+    fn drop(&mut self) {
+        if let Some(receive) = self.unfinished() {
+            Python::try_attach(|py| py.detach(|| receive.cancel()))
+                .unwrap_or_else(|| receive.cancel());
+        }
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        if let Some(receive) = self.0.here() {
+            receive.wait_ended();
+        }
+    }
+}
