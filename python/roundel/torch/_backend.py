@@ -1,18 +1,18 @@
 """The backend: torch's names for the calls, over the extension's group."""
 
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from roundel import Error, InvalidArgumentError
 from roundel._native import TorchGroup
-from roundel.torch import _converted, _ending, _sparse
-from roundel.torch._converted import Form
+from roundel.torch import _converted, _ending, _meeting, _sparse
+from roundel.torch._converted import Form, Operand
 from roundel.torch._errors import for_torch
-from roundel.torch._meeting import Meeting
 from roundel.torch._work import Work
 
 Tensors = list[Tensor]
@@ -23,12 +23,38 @@ _in_use: set["Backend"] = set()
 
 def create(group: Any) -> "Backend":
     """Makes this rank's part of the group that torch describes."""
-    members = group.global_ranks_in_group or range(group.group_size)
-    return Backend(group.store, group.group_rank, members, group.timeout)
+    rank, members, timeout = (
+        group.group_rank,
+        group.global_ranks_in_group,
+        group.timeout,
+    )
+    seconds = timeout.total_seconds()
+    # The default group alone has no list of members.
+    world = of_group(dist.distributed_c10d._get_default_group()) if members else None
+    if isinstance(world, Backend):
+        native = world._native.group(members, group.group_id, seconds)
+        return Backend(native, rank, timeout, world._native)
+    members = members or range(group.group_size)
+    native, spans_hosts = _meeting.join(group.store, rank, members, seconds)
+    backend = Backend(native, rank, timeout, None)
+    if spans_hosts:
+        # The store may go with rank 0, which must stay until the others have read it.
+        backend.monitored_barrier(c10d.BarrierOptions())
+    return backend
+
+
+def of_group(group: dist.ProcessGroup) -> c10d.Backend | None:
+    """The backend that `group` has for CPU tensors."""
+    cpu = torch.device("cpu")
+    if cpu not in group._device_types:
+        return None
+    backend = group._get_backend(cpu)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
+    return getattr(backend, "wrapped_pg", backend)
 
 
 class Backend(c10d.Backend):
-    """One rank of a group. `members` are the group's ranks in the whole job."""
+    """One rank of a group. `world` is the default group, if this one was made from it."""
 
     supports_splitting = True
     # In torch 2.14, reading one of these that is only inherited overflows the stack.
@@ -36,26 +62,18 @@ class Backend(c10d.Backend):
     supports_reconfigure = supports_window = False
 
     def __init__(
-        self, store: c10d.Store, rank: int, members: Sequence[int], timeout: timedelta
+        self,
+        native: TorchGroup,
+        rank: int,
+        timeout: timedelta,
+        world: TorchGroup | None,
     ) -> None:
-        super().__init__(rank, len(members))
-        self._members = members = list(members)
+        super().__init__(rank, len(native.members()))
+        self._native, self._world = native, world
         self._options = c10d.Backend.Options("roundel", timeout)
         self._batch: list[Work] | None = None
-        size, seconds, note = len(members), timeout.total_seconds(), ""
-        if members != list(range(size)):
-            note = f" (this group's ranks, from 0, are the global ranks {members})"
-        try:
-            meeting = Meeting(store, rank, size, seconds)
-        except Error as error:
-            raise for_torch(error, note) from None
-        self._native = TorchGroup(meeting, note)
-        _ending.track(self._native)
+        _ending.track(native)
         _in_use.add(self)
-        if meeting.carrier is not None:
-            meeting.carrier.start(self._native.remote_ranks())
-            # The store may go with rank 0, which must stay until the others have read it.
-            self.monitored_barrier(c10d.BarrierOptions())
 
     def _issue(
         self, name: str, form: Form, outputs: Tensors, inputs: Tensors | None, opts: Any
@@ -224,8 +242,13 @@ class Backend(c10d.Backend):
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.rank() not in ranks:
             return None
-        members = [self._members[rank] for rank in ranks]
-        return Backend(store, ranks.index(self.rank()), members, opts._timeout)
+        rank, parent = ranks.index(self.rank()), self._native
+        if self._world is not None:
+            # A group is aborted with the one that it was made from, which torch does not expect.
+            members = parent.members()
+            parent, ranks = self._world, [members[it] for it in ranks]
+        native = parent.group(ranks, opts.group_name, opts._timeout.total_seconds())
+        return Backend(native, rank, opts._timeout, self._world)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._native.set_timeout(timeout.total_seconds())
@@ -246,7 +269,7 @@ class Backend(c10d.Backend):
         """Every rank counts from zero, so there is nothing to agree on."""
 
 
-def _message(tensors: Tensors) -> Tensor:
+def _message(tensors: Tensors) -> Operand:
     try:
         if len(tensors) != 1:
             raise InvalidArgumentError(f"expected one tensor, found {len(tensors)}")

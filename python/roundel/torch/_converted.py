@@ -12,6 +12,8 @@ from roundel import Error, InvalidArgumentError, UnsupportedError
 from roundel._native import TorchGroup, TorchTask
 
 Form = str | tuple[list[int], list[int]]
+# A tensor, or a converted one and the type that it stands in for.
+Operand = Tensor | tuple[Tensor, torch.dtype]
 # The task if the call is asynchronous, and what is left to do when it has ended.
 Issued = tuple[TorchTask | None, Callable[[], object] | None]
 
@@ -43,14 +45,14 @@ def _check(tensor: Tensor) -> None:
         )
 
 
-def movable(tensor: Tensor) -> Tensor:
+def movable(tensor: Tensor) -> Operand:
     """A view that can be copied, of a tensor whose type DLPack may have no name for."""
     _check(tensor)
     if (dtype := tensor.dtype) in _HAVE_KERNELS:
         return tensor
     is_float = dtype.is_floating_point or dtype.is_complex
     if str(dtype).startswith("torch.bits") or is_float:
-        return tensor.detach().view(_INTEGERS[dtype.itemsize])
+        return tensor.detach().view(_INTEGERS[dtype.itemsize]), dtype
     return tensor
 
 
@@ -62,6 +64,13 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex64)
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _standing_in(converted: list[Tensor], originals: list[Tensor]) -> list[Operand]:
+    return [
+        it if it.dtype == original.dtype else (it, original.dtype)
+        for it, original in zip(converted, originals)
+    ]
 
 
 def _scaled(tensor: Tensor, factor: float | Tensor) -> Tensor:
@@ -88,9 +97,9 @@ def move(
 ) -> Issued:
     """Issues a collective that only copies."""
     with refusing(group, name, opts):
-        outputs = [movable(tensor) for tensor in outputs]
-        inputs = inputs and [movable(tensor) for tensor in inputs]
-    return group.collective(name, form, outputs, inputs, opts, prepared=True), None
+        targets = [movable(tensor) for tensor in outputs]
+        sources = None if inputs is None else [movable(tensor) for tensor in inputs]
+    return group.collective(name, form, targets, sources, opts, prepared=True), None
 
 
 @torch.no_grad()
@@ -108,7 +117,12 @@ def reduce(
     tasks: list[TorchTask | None] = []
     narrowed: list[tuple[Tensor, Tensor]] = []
     failure: Error | None = None
-    for into, of in _by_type(outputs, inputs):
+    calls = list(_by_type(outputs, inputs))
+    within = None
+    if len(calls) > 1:
+        parts = (f"{it.dtype}[{it.numel()}]" for it in inputs or outputs)
+        within = f"some of the parts {', '.join(parts)}".replace("torch.", "")
+    for into, of in calls:
         try:
             with refusing(group, name, opts):
                 targets = [_widened(tensor) for tensor in into]
@@ -116,7 +130,11 @@ def reduce(
                 if opts.reduceOp.op == ReduceOp.PREMUL_SUM:
                     factor = opts.reduceOp.factor
                     sources = [_scaled(it, factor) for it in sources or targets]
-            tasks.append(group.collective(name, form, targets, sources, opts, True))
+            written = _standing_in(targets, into)
+            read = None if sources is None else _standing_in(sources, of or into)
+            tasks.append(
+                group.collective(name, form, written, read, opts, True, within)
+            )
         except Error as error:
             # The other ranks may have issued the rest, which would pair with this one's next call.
             failure = failure or error

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from roundel import InvalidArgumentError
-from roundel.torch._backend import Backend
+from roundel.torch._backend import Backend, of_group
 from roundel.torch._memory import bytes_at
 
 
@@ -26,13 +26,11 @@ def empty(
         raise InvalidArgumentError(
             f"expected a group that this rank is in, found {group!r}"
         )
-    group = group or dist.distributed_c10d._get_default_group()
-    backend = group._get_backend(torch.device("cpu"))
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
-    backend = getattr(backend, "wrapped_pg", backend)
+    backend = of_group(group or dist.distributed_c10d._get_default_group())
     if not isinstance(backend, Backend):
+        found = "none for the CPU" if backend is None else f"one of {backend.name()}"
         raise InvalidArgumentError(
-            f"expected a group of the roundel backend, found one of {backend.name()}"
+            f"expected a group of the roundel backend, found {found}"
         )
     like: torch.Tensor = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     if like.nbytes == 0:

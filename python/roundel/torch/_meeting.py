@@ -1,17 +1,35 @@
-"""How the ranks of a new group find each other, through torch's store."""
+"""How the ranks of a group find each other through torch's store, if they have no group yet."""
 
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from roundel import TimeoutError
-from roundel._native import TorchWire
+from roundel import Error, TimeoutError
+from roundel._native import TorchGroup, TorchWire
+from roundel.torch._errors import for_torch
 from roundel.torch._gloo import Carrier
 
 _NAME_BYTES = 16
+
+
+def join(
+    store: Store, rank: int, members: Sequence[int], timeout: float
+) -> tuple[TorchGroup, bool]:
+    """Makes a group of the global ranks `members`, and says whether it spans hosts."""
+    size, note = len(members), ""
+    if list(members) != list(range(size)):
+        note = f" (the ranks named, from 0, are the global ranks {list(members)})"
+    try:
+        meeting = Meeting(store, rank, size, timeout)
+    except Error as error:
+        raise for_torch(error, note) from None
+    group = TorchGroup(meeting, note)
+    if meeting.carrier is not None:
+        meeting.carrier.start(group.remote_ranks())
+    return group, meeting.carrier is not None
 
 
 class Meeting:

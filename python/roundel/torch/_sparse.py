@@ -41,7 +41,7 @@ def all_reduce(group: TorchGroup, size: int, tensor: Tensor, opts: Any) -> Issue
     headers = [bytearray(8 + _DESCRIPTION) for _ in range(size)]
     mine_sent = _over(bytearray(header[: 8 + _DESCRIPTION]))
     all_gather([_over(it) for it in headers], mine_sent, wait=True)
-    _check_agreement([it[8:].decode().rstrip() for it in headers])
+    _check_agreement(group, [it[8:].decode().rstrip() for it in headers])
 
     counts = [int.from_bytes(it[:8], "little") for it in headers]
     index_bytes = mine.sparse_dim() * indices.itemsize
@@ -75,8 +75,10 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)
 
 
-def _check_agreement(asked: list[str]) -> None:
+def _check_agreement(group: TorchGroup, asked: list[str]) -> None:
     if len(set(asked)) > 1:
         odd = [r for r, it in enumerate(asked) if 2 * asked.count(it) <= len(asked)]
-        lines = (f"rank {r} asked for a sparse {it}" for r, it in enumerate(asked))
-        raise for_torch(MismatchError(f"the ranks disagree: {'; '.join(lines)}", odd))
+        named = zip(group.members(), asked)
+        lines = "; ".join(f"rank {r} asked for a sparse {it}" for r, it in named)
+        error = MismatchError(f"the ranks disagree: {lines}", odd)
+        raise for_torch(error, group.note())

@@ -14,7 +14,10 @@ from roundel.torch import _futures, _older
 
 
 class Work(dist.Work):
-    """Torch's view of a task. `then` is a last step that needs the interpreter."""
+    """Torch's view of a task. `then` is a last step that needs the interpreter.
+
+    Dropping it withdraws a receive that has no message yet, unless its future keeps it alive.
+    """
 
     def __init__(
         self,

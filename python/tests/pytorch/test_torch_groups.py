@@ -29,7 +29,10 @@ def test_new_groups(rank, size):
         assert members(odd) == [1, 3] and dist.get_backend(odd) == "roundel"
         dist.broadcast(data := torch.tensor(rank), src=3, group=odd)
         same(data, torch.tensor(3))
-        with fails(roundel.MismatchError, r"rank 1 asked.*global ranks \[1, 3\]"):
+        with fails(
+            roundel.MismatchError,
+            r"rank 1 asked.*; rank 3 asked[^(]*\(sum\) of f32\[3\]$",
+        ):
             dist.all_reduce(torch.ones(rank), group=odd)
         dist.destroy_process_group(odd)
         with fails(roundel.ClosedError, "destroyed"):
@@ -51,17 +54,80 @@ def test_split_groups(rank, size):
     still_works()
 
 
+@pytest.mark.skipif(OLD_TORCH, reason="it splits only groups with an accelerator")
 @on_ranks(2)
-def test_destroyed_groups_leave_nothing_behind(rank, size):
-    def resources():
-        return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+def test_split_groups_are_apart_from_each_other_and_from_their_parent(rank, size):
+    parent = dist.new_group()
+    groups = [dist.split_group(parent, [[0, 1]]) for _ in range(2)]
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group(parent)
+    data = [torch.tensor(1), torch.tensor(100)]
+    order = (rank, 1 - rank)
+    for work in [
+        dist.all_reduce(data[i], group=groups[i], async_op=True) for i in order
+    ]:
+        work.wait()
+    assert data == [2, 200]
 
+
+@on_ranks(3)
+def test_every_message_of_a_sub_group_names_global_ranks(rank, size):
+    group = dist.new_group([1, 2])
+    if rank == 0:
+        return
+    with fails(roundel.InvalidArgumentError, "rank 2 cannot take part", (1,)):
+        dist.all_reduce(torch.ones(1).expand(rank), group=group)
+    with fails(roundel.MismatchError, "rank 1 asked for a sparse.*rank 2 asked"):
+        dist.all_reduce(torch.eye(rank).to_sparse(), group=group)
+    if rank == 1:
+        work = dist.irecv(torch.ones(2), 2, group)
+        with fails(TimeoutError, "still waiting for rank 2$", (1,)):
+            work.wait(timedelta(milliseconds=10))
+        dist.barrier(group)
+        with fails(roundel.MismatchError, "rank 2 sent 1 elements", (1,)):
+            work.wait()
+    else:
+        dist.barrier(group)
+        dist.send(torch.ones(1), 1, group)
+
+
+@on_ranks(3, backend="gloo")
+def test_a_sub_group_of_another_backend_s_job_says_how_it_names_ranks(rank, size):
+    group = dist.new_group([1, 2], backend="roundel")
+    if rank != 0:
+        assert members(group) == [1, 2]
+        with fails(roundel.MismatchError, r"rank 0 asked.*global ranks \[1, 2\]"):
+            dist.all_reduce(torch.ones(rank), group=group)
+    dist.barrier()
+
+
+def resources():
+    return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+
+def used(group):
+    dist.all_reduce(torch.ones(3), group=group, async_op=True).wait()
+    return group
+
+
+@on_ranks(2)
+def test_a_sub_group_holds_no_thread_or_descriptor(rank, size):
+    used(None)
     before = resources()
     for _ in range(20):
-        group = dist.new_group()
-        dist.all_reduce(torch.ones(3), group=group, async_op=True).wait()
-        dist.destroy_process_group(group)
-    while resources() > before:
+        used(dist.new_group())
+        if not OLD_TORCH:
+            used(dist.split_group(split_ranks=[[1, 0]]))
+    # The one thread that drives asynchronous calls starts when it is first needed.
+    assert all(now <= then + 1 for now, then in zip(resources(), before))
+
+
+@on_ranks(2, backend="gloo")
+def test_destroyed_groups_leave_nothing_behind(rank, size):
+    before = resources()
+    for _ in range(20):
+        dist.destroy_process_group(used(dist.new_group(backend="roundel")))
+    while any(now > then + 2 for now, then in zip(resources(), before)):
         time.sleep(0.01)
 
 

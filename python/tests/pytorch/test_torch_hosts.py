@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import test_torch_agreement as agreement
 import test_torch_clients as clients
 import test_torch_collectives as collectives
 import test_torch_failures as failures
@@ -38,6 +39,13 @@ test_new_groups = across([0, 1, 1, 0], groups.test_new_groups)
 test_disagreement = across(
     [0, 1, 0], failures.test_ranks_that_disagree_write_nothing_and_can_go_on
 )
+test_shapes = across(
+    [0, 1], agreement.test_tensors_of_other_shapes_disagree_and_a_flat_one_matches_any
+)
+test_foreign_types = across([0, 1], agreement.test_types_of_one_width_disagree)
+test_withdrawn_receives = across(
+    [0, 1], work.test_a_dropped_receive_is_withdrawn_unless_it_has_a_future
+)
 test_abort = across([0, 0, 1], failures.test_an_abort_ends_every_wait)
 test_a_killed_rank = across([0, 1, 2], failures.test_a_killed_rank_is_named_at_once)
 test_a_rank_that_left = across(
@@ -51,21 +59,22 @@ def gloo_threads():
 
 
 @on_ranks(3, hosts=[0, 1, 0])
-def test_only_a_group_that_spans_hosts_uses_gloo_and_only_while_it_lives(rank, size):
+def test_all_groups_share_gloo_s_threads_which_end_with_the_last(rank, size):
     before = gloo_threads()
     dist.new_group([0, 2])
     assert gloo_threads() == before > 0
 
     group, data = dist.new_group(), pattern(rank, 5_000_000)
-    assert gloo_threads() == 2 * before
+    assert gloo_threads() == before
     # Ranks leave with their part unsent, and the others still get it.
     started = dist.all_reduce(data, group=group, async_op=True)
     dist.destroy_process_group(group)
     started.wait()
     same(data, total(size, 5_000_000))
-    while gloo_threads() > before:
-        time.sleep(0.01)
     dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+    while gloo_threads() > 0:
+        time.sleep(0.01)
 
 
 @on_ranks(2, hosts=[0, 1], folder=True, backend=None)

@@ -187,3 +187,61 @@ def test_a_message_that_does_not_fit_its_tensor_is_an_error(rank, size):
         with fails(roundel.MismatchError, "rank 1"):
             dist.recv(torch.zeros(4), 1)
     still_works()
+
+
+@on_ranks(2)
+def test_a_dropped_receive_is_withdrawn_unless_it_has_a_future(rank, size):
+    if rank == 0:
+        dist.barrier()
+        for number in (1, 2, 3):
+            dist.send(torch.tensor(number), 1)
+        return
+    dropped, by_future, in_batch, last = (torch.tensor(0) for _ in range(4))
+    dist.irecv(dropped, 0)
+    future = dist.irecv(by_future, 0).get_future()
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    backend.start_coalescing()
+    dist.irecv(in_batch, 0)
+    batch = backend.end_coalescing()
+    dist.barrier()
+    dist.recv(last, 0)
+    future.wait()
+    batch.wait()
+    assert [dropped, by_future, in_batch, last] == [0, 1, 2, 3]
+
+
+@on_ranks(2)
+def test_a_standing_receive_outlives_the_timeout_until_somebody_waits(rank, size):
+    dist.barrier()
+    groups = [dist.new_group(timeout=timedelta(seconds=2)), dist.new_group()]
+    dist.set_timeout(timedelta(seconds=2), groups[1])
+    if rank == 0:
+        dist.barrier()
+        for group in groups:
+            dist.send(torch.tensor(1), 1, group)
+    else:
+        stops = [torch.tensor(0) for _ in groups]
+        works = [dist.irecv(stop, 0, group) for stop, group in zip(stops, groups)]
+        for _ in range(30):
+            time.sleep(0.1)
+            assert not any(work.is_completed() for work in works)
+        dist.barrier()
+        assert all(work.wait() for work in works) and stops == [1, 1]
+        for group in groups:
+            with fails(TimeoutError, "timed out", (0,)):
+                dist.irecv(stops[0], 0, group).wait()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_standing_receive_does_not_keep_a_rank_in_a_destroyed_group(rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        work = dist.irecv(torch.ones(1), 1, group)
+        dist.destroy_process_group(group)
+        with fails(roundel.Error, "rank 0|dropped"):
+            work.wait()
+    else:
+        with fails(roundel.AbandonedError, "rank 0 has left", (0,)):
+            dist.barrier(group)
+    dist.barrier()

@@ -5,6 +5,7 @@ use roundel::collective::Op;
 use roundel::task::Token;
 use roundel::{Communicator, DType, Error, ErrorKind, Result};
 
+use super::agreement::{check_own_block, describe};
 use super::operands::{Operands, Side};
 use super::options::{Kind, Options};
 use super::tensor::Tensor;
@@ -34,7 +35,7 @@ impl Call {
     /// Without `inputs`, the call is in place.
     pub(super) fn new(
         comm: &Communicator,
-        options: &Options,
+        options: &Options<'_>,
         op: Op,
         form: Form,
         mut outputs: Vec<Tensor>,
@@ -66,7 +67,16 @@ impl Call {
             check_pairs(kind, &form, &outputs, &inputs, ranks)?;
         }
         let dtype = common_type(options, coalesced, outputs.iter().chain(&inputs))?;
-        let mut op = op.dtype(dtype);
+        match (&form, kind) {
+            (Form::Lists, Kind::AllGather | Kind::Gather) => {
+                check_own_block(&inputs, outputs.get(comm.rank()))?;
+            }
+            (Form::Lists, Kind::ReduceScatter | Kind::Scatter) => {
+                check_own_block(&outputs, inputs.get(comm.rank()))?;
+            }
+            _ => {}
+        }
+        let mut op = describe(op.dtype(dtype), options, &form, [&outputs, &inputs], ranks);
         let parts = |divided| Some(if divided { ranks } else { 1 });
         let (output_parts, input_parts) = match &form {
             Form::Lists => (None, None),
@@ -143,7 +153,7 @@ impl Call {
 
 /// The type that the ranks are to agree on. Coalesced tensors of several types are moved as bytes.
 fn common_type<'a>(
-    options: &Options,
+    options: &Options<'_>,
     coalesced: bool,
     mut tensors: impl Iterator<Item = &'a Tensor> + Clone,
 ) -> Result<DType> {
@@ -152,17 +162,21 @@ fn common_type<'a>(
         let message = "elements of this type can be moved, but not reduced";
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let first = tensors.next().map_or(DType::U8, |tensor| tensor.dtype);
-    match tensors.find(|tensor| tensor.dtype != first) {
-        None => Ok(first),
+    let Some(first) = tensors.next() else {
+        return Ok(DType::U8);
+    };
+    match tensors.find(|tensor| !tensor.has_type_of(first)) {
+        None => Ok(first.dtype),
         Some(_) if coalesced && !reduces => Ok(DType::U8),
-        Some(Tensor { dtype, .. }) => Err(invalid(format!(
-            "expected tensors of one type, found {first} and {dtype}"
+        Some(other) => Err(invalid(format!(
+            "expected tensors of one type, found {} and {}",
+            first.type_name(),
+            other.type_name()
         ))),
     }
 }
 
-/// Checks each output of a coalesced call against its input, as the ranks compare only the totals.
+/// Checks each output of a coalesced call against its input, as the ranks compare only the inputs.
 fn check_pairs(
     kind: Kind,
     form: &Form,
@@ -182,11 +196,9 @@ fn check_pairs(
             "expected {expected} outputs, found {found}"
         )));
     }
-    let describe = |it: &Tensor| format!("{}[{}]", it.dtype, it.bytes / it.dtype.host_bytes());
     for (output, input) in outputs.iter().zip(inputs.iter().cycle()) {
-        if output.dtype != input.dtype || output.bytes * input_blocks != input.bytes * output_blocks
+        if !output.has_type_of(input) || output.bytes * input_blocks != input.bytes * output_blocks
         {
-            let (output, input) = (describe(output), describe(input));
             return Err(invalid(format!(
                 "an output of {output} does not fit an input of {input} on {ranks} ranks"
             )));
@@ -197,20 +209,15 @@ fn check_pairs(
 
 /// The elements for each rank, from the rows for each.
 fn counts(side: &str, tensors: &[Tensor], splits: &[i64], ranks: usize) -> Result<Vec<usize>> {
-    let [
-        Tensor {
-            rows: Some(rows),
-            bytes,
-            dtype,
-            ..
-        },
-    ] = *tensors
-    else {
-        return Err(invalid(format!(
-            "expected one {side} with a dimension to split"
-        )));
+    let (rows, count) = match tensors {
+        [only] if !only.dims.is_empty() => (only.dims[0], only.count()),
+        _ => {
+            return Err(invalid(format!(
+                "expected one {side} with a dimension to split"
+            )));
+        }
     };
-    let row = (bytes / dtype.host_bytes()).checked_div(rows).unwrap_or(0);
+    let row = count.checked_div(rows).unwrap_or(0);
     if splits.is_empty() && rows.is_multiple_of(ranks) {
         return Ok(vec![rows / ranks * row; ranks]);
     }

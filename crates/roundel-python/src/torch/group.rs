@@ -9,8 +9,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use roundel::__private::prelude::*;
-use roundel::collective::{Route, SharedSlice};
-use roundel::{Communicator, Error, ErrorKind, Result};
+use roundel::collective::{Op, Route, SharedSlice};
+use roundel::{Communicator, Error, ErrorKind, Result, WaitPolicy};
 
 use super::call::{Call, Form};
 use super::join::join;
@@ -19,9 +19,9 @@ use super::options::Options;
 use super::raise;
 use super::task::{Context, Purpose, Task};
 use super::tensor::Tensor;
-use crate::error::from_python;
+use crate::error::{from_python, invalid};
 use crate::lock;
-use crate::wait::{check_not_reentered, duration, forever, in_collective};
+use crate::wait::{blocking, check_not_reentered, duration, forever, in_collective};
 
 /// How long an asynchronous call waits for ranks that are in step with this one. If they come any
 /// later they have to wake a thread, which costs both sides more than this.
@@ -48,22 +48,29 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// The communicator, and the deadline of a call unless the one in its policy will do.
+    fn of(comm: Communicator, note: String) -> Self {
+        let comm = Arc::new(comm);
+        Self {
+            context: Context::new(&comm, note),
+            state: Mutex::new(State {
+                comm: Some(comm),
+                timeout: None,
+            }),
+            collectives: AtomicU64::new(0),
+        }
+    }
+
+    /// The communicator, and the limit of a call unless the one in its policy will do.
     fn open(
         &self,
         py: Python<'_>,
         timeout: Option<f64>,
-    ) -> PyResult<(Arc<Communicator>, Option<Instant>)> {
+    ) -> PyResult<(Arc<Communicator>, Option<Duration>)> {
         let state = lock(&self.state).clone();
         let destroyed = || Error::new(ErrorKind::Closed, "the process group has been destroyed");
         let comm = self.check(py, state.comm.ok_or_else(destroyed))?;
         let timeout = timeout.map(|seconds| duration(py, seconds)).transpose()?;
-        Ok((
-            comm,
-            timeout
-                .or(state.timeout)
-                .map(|timeout| Instant::now() + timeout),
-        ))
+        Ok((comm, timeout.or(state.timeout)))
     }
 
     fn check<T>(&self, py: Python<'_>, result: Result<T>) -> PyResult<T> {
@@ -71,27 +78,24 @@ impl Group {
     }
 
     /// Tells the other ranks, which would otherwise wait, and returns the error for this one.
-    fn refusal(comm: &Communicator, options: &Options, cause: Error) -> Error {
-        let (rank, name) = (comm.rank(), options.name);
+    fn refusal(&self, comm: &Communicator, options: &Options<'_>, cause: Error) -> Error {
+        let (rank, name) = (self.context.name(comm.rank()), options.name);
         comm.refuse(&options.op(), cause.clone());
-        (cause.context(format_args!("rank {rank} cannot take part in {name}"))).with_ranks([rank])
+        (cause.context(format_args!("{rank} cannot take part in {name}"))).with_ranks([comm.rank()])
     }
+}
 
-    fn route(
-        &self,
-        tensor: &Bound<'_, PyAny>,
-        peer: Option<usize>,
-        tag: i32,
-    ) -> PyResult<(Arc<Communicator>, Tensor, Route)> {
-        let (comm, deadline) = self.open(tensor.py(), None)?;
-        let tensor = self.check(tensor.py(), Tensor::of(tensor))?;
-        let route = (peer.map_or(Route::any(), Route::rank).tag(tag as u32)).dtype(tensor.dtype);
-        Ok((
-            comm,
-            tensor,
-            deadline.into_iter().fold(route, Route::deadline),
-        ))
-    }
+fn route(tensor: &Tensor, peer: Option<usize>, tag: i32) -> Route {
+    let route = (peer.map_or(Route::any(), Route::rank).tag(tag as u32)).dtype(tensor.dtype);
+    tensor
+        .foreign
+        .as_deref()
+        .into_iter()
+        .fold(route, Route::label)
+}
+
+fn from_now(limit: Duration) -> Instant {
+    Instant::now() + limit
 }
 
 fn tensors(list: &Bound<'_, PyList>) -> Result<Vec<Tensor>> {
@@ -104,15 +108,30 @@ impl Group {
     #[new]
     fn new(meeting: &Bound<'_, PyAny>, note: String) -> PyResult<Self> {
         let joined = join(meeting)?.map_err(|error| raise(meeting.py(), &error, &note));
-        let comm = Arc::new(joined?);
-        Ok(Self {
-            context: Context::new(&comm, note),
-            state: Mutex::new(State {
-                comm: Some(comm),
-                timeout: None,
-            }),
-            collectives: AtomicU64::new(0),
-        })
+        Ok(Self::of(joined?, note))
+    }
+
+    /// Makes a group of `ranks` of this one, which alone call it. `timeout` is in seconds.
+    fn group(&self, py: Python<'_>, ranks: Vec<usize>, name: &str, timeout: f64) -> PyResult<Self> {
+        let (comm, _) = self.open(py, None)?;
+        let outside = || invalid(format!("expected ranks of the group, found {ranks:?}"));
+        let members = ranks
+            .iter()
+            .map(|&rank| self.context.members.get(rank).copied());
+        let members: Vec<_> = self.check(py, members.collect::<Option<_>>().ok_or_else(outside))?;
+        let policy = WaitPolicy::default().fail_after(duration(py, timeout)?);
+        let group = blocking(py, || comm.group_with(&members, name, policy))?;
+        Ok(Self::of(self.check(py, group)?, self.context.note.clone()))
+    }
+
+    /// The number by which messages name each rank.
+    fn members(&self) -> Vec<usize> {
+        self.context.members.clone()
+    }
+
+    /// What follows every message.
+    fn note(&self) -> &str {
+        &self.context.note
     }
 
     /// The ranks that are on other hosts.
@@ -123,7 +142,10 @@ impl Group {
     }
 
     /// Returns a task, or `None` if the call is not asynchronous. Without `inputs` it is in place.
-    #[pyo3(signature = (name, form, outputs, inputs, options, prepared=false))]
+    ///
+    /// `within` describes the call of torch's, if this is one of several that make it up.
+    #[pyo3(signature = (name, form, outputs, inputs, options, prepared=false, within=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
     fn collective(
         &self,
         name: &str,
@@ -132,8 +154,10 @@ impl Group {
         inputs: Option<&Bound<'_, PyList>>,
         options: &Bound<'_, PyAny>,
         prepared: bool,
+        within: Option<&str>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, options) = (form.py(), Options::read(name, options)?);
+        let (py, mut options) = (form.py(), Options::read(name, options)?);
+        options.within = within;
         let form = match form.extract() {
             Ok("whole") => Form::Whole,
             Ok("lists") => Form::Lists,
@@ -141,11 +165,12 @@ impl Group {
             Ok(other) => return Err(PyValueError::new_err(format!("unknown form {other}"))),
             Err(_) => Form::Split(form.extract()?),
         };
-        let (comm, deadline) = self.open(py, options.timeout)?;
+        let (comm, limit) = self.open(py, options.timeout)?;
         self.check(py, check_not_reentered(&comm))?;
-        let op = deadline
+        let op = limit
+            .map(from_now)
             .into_iter()
-            .fold(options.op(), |op, at| op.deadline(at));
+            .fold(options.op(), Op::deadline);
         let call = tensors(outputs).and_then(|outputs| {
             Call::new(
                 &comm,
@@ -160,7 +185,7 @@ impl Group {
             return Ok(py.NotImplemented());
         }
         self.collectives.fetch_add(1, Relaxed);
-        let refuse = |cause| Self::refusal(&comm, &options, cause);
+        let refuse = |cause| self.refusal(&comm, &options, cause);
         let mut call = self.check(py, call.map_err(refuse))?;
         let earlier = self.context.unstored();
         if !options.background {
@@ -194,12 +219,15 @@ impl Group {
             self.open(py, None)?.0,
             from_python(py, PyErr::from_value(cause)),
         );
-        self.check(py, Err(Self::refusal(&comm, &options, cause)))
+        self.check(py, Err(self.refusal(&comm, &options, cause)))
     }
 
     fn send(&self, tensor: &Bound<'_, PyAny>, to: usize, tag: i32) -> PyResult<Task> {
         let py = tensor.py();
-        let (comm, tensor, route) = self.route(tensor, Some(to), tag)?;
+        let (comm, limit) = self.open(py, None)?;
+        let tensor = self.check(py, Tensor::of(tensor))?;
+        let route = route(&tensor, Some(to), tag);
+        let route = limit.map(from_now).into_iter().fold(route, Route::deadline);
         let mut operands = Operands {
             inputs: Side::new(vec![tensor], None),
             ..Operands::default()
@@ -217,7 +245,6 @@ impl Group {
             Purpose::Send(to),
             &token,
             operands,
-            || Ok(None),
         ))
     }
 
@@ -228,34 +255,26 @@ impl Group {
         tag: i32,
     ) -> PyResult<Task> {
         let py = tensor.py();
-        let (comm, tensor, route) = self.route(tensor, source, tag)?;
-        let expected = tensor.bytes / tensor.dtype.host_bytes();
+        let (comm, limit) = self.open(py, None)?;
+        let tensor = self.check(py, Tensor::of(tensor))?;
+        let (route, expected) = (route(&tensor, source, tag), tensor.count());
+        let route = limit.into_iter().fold(route, PrivateRoute::wait_limit);
         let mut operands = Operands {
             outputs: Side::new(vec![tensor], None),
             ..Operands::default()
         };
         let started = py.detach(|| {
             operands.prepare()?;
-            Ok(comm.start_receive(route, operands.outputs.region()))
+            let from = (source, route);
+            Ok(Task::receive(
+                &self.context,
+                &comm,
+                from,
+                operands,
+                expected,
+            ))
         });
-        let pending = self.check(py, started)?;
-        let token = pending.token().clone();
-        let check = move || {
-            let (_, got) = pending.wait()?;
-            let (source, count) = (got.source, got.count);
-            if count == expected {
-                return Ok(Some(source));
-            }
-            let message = format!("rank {source} sent {count} elements to a tensor of {expected}");
-            Err(Error::new(ErrorKind::Mismatch, message).with_ranks([source]))
-        };
-        Ok(Task::new(
-            &self.context,
-            Purpose::Receive(source),
-            &token,
-            operands,
-            check,
-        ))
+        self.check(py, started)
     }
 
     fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Allocation> {

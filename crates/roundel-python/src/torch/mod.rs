@@ -1,9 +1,10 @@
 //! The per-call work of the `torch.distributed` backend, whose classes are in `roundel/torch`.
 //!
-//! A [`group`] reads a call's [`options`] and its [`tensor`]s, lays those out as [`operands`], and
-//! runs the [`call`] or starts it as a [`task`]. If the ranks that [`join`] are on several hosts, a
-//! [`wire`] hands their packets to Gloo.
+//! A [`group`] reads a call's [`options`] and its [`tensor`]s, lays those out as [`operands`],
+//! describes them for the ranks' [`agreement`], and runs the [`call`] or starts it as a [`task`]. If
+//! the ranks that [`join`] are on several hosts, a [`wire`] hands their packets to Gloo.
 
+mod agreement;
 mod call;
 mod group;
 mod join;

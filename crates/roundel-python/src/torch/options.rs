@@ -46,7 +46,7 @@ const REDUCTIONS: [Reduce; 9] = [
 const PREMUL_SUM: usize = 8;
 
 /// A collective, apart from its tensors.
-pub(super) struct Options {
+pub(super) struct Options<'a> {
     pub(super) name: &'static str,
     pub(super) kind: Kind,
     pub(super) reduce: Option<Reduce>,
@@ -55,9 +55,11 @@ pub(super) struct Options {
     pub(super) background: bool,
     /// In seconds, if the call has one of its own.
     pub(super) timeout: Option<f64>,
+    /// Describes the call of torch's, if this is one of several collectives that make it up.
+    pub(super) within: Option<&'a str>,
 }
 
-impl Options {
+impl Options<'_> {
     pub(super) fn read(name: &str, options: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = options.py();
         let unknown = |what: &str| PyValueError::new_err(format!("unknown {what}"));
@@ -89,6 +91,7 @@ impl Options {
             root,
             background: options.getattr(intern!(py, "asyncOp"))?.is_truthy()?,
             timeout: (timeout > 0.0).then_some(timeout),
+            within: None,
         })
     }
 

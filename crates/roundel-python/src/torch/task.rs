@@ -9,13 +9,15 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use roundel::__private::prelude::*;
+use roundel::collective::{Received, Route};
 use roundel::task::{AsyncCell, Token};
-use roundel::{Communicator, Error, ErrorKind, Result};
+use roundel::{Communicator, Error, ErrorKind};
 
 use super::operands::Operands;
 use super::raise;
 use crate::lifecycle::Local;
 use crate::lock;
+use crate::posted::Posted;
 use crate::wait::{blocking, deadline_or_forever};
 
 /// How long a waiter drives its own call. Waking the progress thread is a small share of any more.
@@ -24,7 +26,9 @@ const BEFORE_SLEEPING: Duration = Duration::from_micros(200);
 /// What a group's tasks share with it.
 pub(super) struct Context {
     pub(super) comm: Weak<Communicator>,
-    /// Follows each message, to say how the group numbers its ranks.
+    /// The number by which messages name each rank.
+    pub(super) members: Vec<usize>,
+    /// Follows each message, if those numbers are not torch's global ranks.
     pub(super) note: String,
     /// The collectives and sends in flight, which other ranks may be waiting for.
     owed: AtomicUsize,
@@ -35,14 +39,18 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(comm: &Arc<Communicator>, note: String) -> Arc<Self> {
-        let (comm, owed) = (Arc::downgrade(comm), AtomicUsize::new(0));
-        let storing = Local::new(Mutex::default());
         Arc::new(Self {
-            comm,
+            comm: Arc::downgrade(comm),
+            members: comm.members(),
             note,
-            owed,
-            storing,
+            owed: AtomicUsize::new(0),
+            storing: Local::new(Mutex::default()),
         })
+    }
+
+    /// How a message names `rank` of the group.
+    pub(super) fn name(&self, rank: usize) -> String {
+        format!("rank {}", self.members.get(rank).unwrap_or(&rank))
     }
 
     /// What a collective that is issued next must not end before.
@@ -71,16 +79,17 @@ pub(super) struct Task {
     outcome: AsyncCell<Option<usize>>,
     purpose: Purpose,
     context: Arc<Context>,
+    /// Each is withdrawn when the last task that has it is dropped.
+    receives: Vec<Arc<Posted>>,
 }
 
 impl Task {
-    /// Keeps `operands` until `token` resolves, and stores the results if `check` then passes.
+    /// Keeps `operands` until `token` resolves, and stores the results after a success.
     pub(super) fn new(
         context: &Arc<Context>,
         purpose: Purpose,
         token: &Token,
         mut operands: Operands,
-        check: impl FnOnce() -> Result<Option<usize>> + Send + 'static,
     ) -> Self {
         let (resolver, outcome) = AsyncCell::pending();
         let debtor = (!matches!(purpose, Purpose::Receive(_))).then(|| context.clone());
@@ -88,7 +97,7 @@ impl Task {
             context.owed.fetch_add(1, Relaxed);
         }
         token.on_ready(move |result| {
-            let result = result.and_then(|()| check()).inspect(|_| operands.store());
+            let result = result.map(|()| None).inspect(|_| operands.store());
             drop(operands);
             if let Some(context) = debtor {
                 context.owed.fetch_sub(1, Release);
@@ -98,6 +107,38 @@ impl Task {
         Self {
             outcome,
             purpose,
+            context: context.clone(),
+            receives: Vec::new(),
+        }
+    }
+
+    /// Starts a receive from `source` that must fill the prepared `operands` with `expected` elements.
+    pub(super) fn receive(
+        context: &Arc<Context>,
+        comm: &Communicator,
+        (source, route): (Option<usize>, Route),
+        mut operands: Operands,
+        expected: usize,
+    ) -> Self {
+        let (resolver, outcome) = AsyncCell::pending();
+        let group = context.clone();
+        let check = move |Received { source, count, .. }| {
+            if count == expected {
+                return Ok(Some(source));
+            }
+            let sender = group.name(source);
+            let message = format!("{sender} sent {count} elements to a tensor of {expected}");
+            Err(Error::new(ErrorKind::Mismatch, message).with_ranks([source]))
+        };
+        let receive = comm.post_receive(route, operands.outputs.region(), move |_, result| {
+            let result = result.and_then(check).inspect(|_| operands.store());
+            drop(operands);
+            resolver.complete(result);
+        });
+        Self {
+            receives: vec![Arc::new(Posted::new(receive, outcome.token().clone()))],
+            outcome,
+            purpose: Purpose::Receive(source),
             context: context.clone(),
         }
     }
@@ -116,9 +157,7 @@ impl Task {
             token = both;
         }
         let storing = context.storing.here().filter(|_| operands.has_to_store());
-        let task = Self::new(context, Purpose::Collective(name), &token, operands, || {
-            Ok(None)
-        });
+        let task = Self::new(context, Purpose::Collective(name), &token, operands);
         if let Some(storing) = storing {
             *lock(storing) = Some(task.outcome.token().clone());
         }
@@ -133,7 +172,7 @@ impl Task {
             Purpose::Receive(from) => ("receive", from.map(|from| vec![from])),
         };
         let ranks = ranks.unwrap_or_default();
-        let names: Vec<_> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
+        let names: Vec<_> = ranks.iter().map(|&rank| self.context.name(rank)).collect();
         let whom = match &names[..] {
             [] => "the other ranks".to_owned(),
             names => names.join(", "),
@@ -150,13 +189,11 @@ impl Task {
     fn of_all(tasks: Vec<PyRef<'_, Self>>) -> PyResult<Self> {
         let last = (tasks.last()).ok_or_else(|| PyValueError::new_err("expected a task"))?;
         let all = Token::all(tasks.iter().map(|task| task.outcome.token()));
-        Ok(Self::new(
-            &last.context,
-            last.purpose,
-            &all,
-            Operands::default(),
-            || Ok(None),
-        ))
+        let receives = tasks.iter().flat_map(|task| task.receives.clone());
+        Ok(Self {
+            receives: receives.collect(),
+            ..Self::new(&last.context, last.purpose, &all, Operands::default())
+        })
     }
 
     /// Returns the source of a receive. After a timeout or an interrupt the call goes on.
@@ -171,6 +208,7 @@ impl Task {
                 self.context.comm.upgrade(),
             );
             blocking(py, || {
+                let _waiting: Vec<_> = self.receives.iter().filter_map(|it| it.waiting()).collect();
                 comm.inspect(|comm| comm.hasten(token, BEFORE_SLEEPING));
                 token.wait_until(deadline).is_ok()
             })?;

@@ -1,6 +1,7 @@
 //! The memory of a `torch.Tensor`, found through DLPack's C exchange interface.
 
 use std::ffi::{c_int, c_void};
+use std::fmt;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -8,14 +9,17 @@ use std::slice;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyTuple};
 use pyo3::{ffi, intern};
 use roundel::__private::StridedView;
 use roundel::tensor::ArrayShape;
 use roundel::{DType, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
 use crate::array::dlpack::{HOST, Tensor as Description};
 use crate::error::invalid;
+
+pub(super) type Dims = SmallVec<[usize; 4]>;
 
 type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Description) -> c_int;
 
@@ -95,9 +99,10 @@ pub(super) struct Tensor {
     pub(super) strided: Option<Box<StridedView>>,
     /// The size of the elements together.
     pub(super) bytes: usize,
-    /// The first dimension.
-    pub(super) rows: Option<usize>,
+    pub(super) dims: Dims,
     pub(super) dtype: DType,
+    /// Torch's name for the type of the caller's tensor, if that is not `dtype`.
+    pub(super) foreign: Option<String>,
     /// `dtype` has only the right width, so the elements can be moved but not reduced.
     pub(super) opaque: bool,
     /// The storage and not the tensor, which can be given another while a call is in flight.
@@ -105,14 +110,34 @@ pub(super) struct Tensor {
 }
 
 impl Tensor {
-    pub(super) fn of(tensor: &Bound<'_, PyAny>) -> Result<Self> {
-        let py = tensor.py();
-        let unreadable = |cause: PyErr| {
-            let reason = cause.value(py).to_string();
-            let reason = reason.lines().next().unwrap_or_default();
-            let message = format!("expected a tensor with plain memory: {reason}");
-            Error::new(ErrorKind::Unsupported, message)
+    /// Takes a tensor, or a pair of a converted one and the `torch.dtype` that it stands in for.
+    pub(super) fn of(object: &Bound<'_, PyAny>) -> Result<Self> {
+        let Ok(pair) = object.cast::<PyTuple>() else {
+            return Self::read(object);
         };
+        let unreadable = |cause| unreadable(object.py(), cause);
+        let (tensor, original) = pair.extract().map_err(unreadable)?;
+        Ok(Self {
+            foreign: Some(type_name(&original).map_err(unreadable)?),
+            ..Self::read(&tensor)?
+        })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.bytes / self.dtype.host_bytes()
+    }
+
+    pub(super) fn has_type_of(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.foreign == other.foreign
+    }
+
+    pub(super) fn type_name(&self) -> &dyn fmt::Display {
+        self.foreign.as_ref().map_or(&self.dtype, |name| name)
+    }
+
+    fn read(tensor: &Bound<'_, PyAny>) -> Result<Self> {
+        let py = tensor.py();
+        let unreadable = |cause| unreadable(py, cause);
         let found = describe(tensor).map_err(unreadable)?;
         if found.place[0] != HOST[0] {
             let device = tensor.getattr("device").map_err(unreadable)?;
@@ -127,8 +152,13 @@ impl Tensor {
             rank => unsafe { slice::from_raw_parts(at, rank as usize) },
         };
         let (dims, strides) = (numbers(found.dims), numbers(found.strides));
-        let rows = dims.first().map(|&rows| rows as usize);
         let (bytes, len, strided) = lay_out(dtype, dims, strides)?;
+        let dims = dims.iter().map(|&size| size as usize).collect();
+        // DLPack describes torch's integers of under 8 bits as bytes.
+        let foreign = match opaque || matches!(dtype, DType::U8 | DType::I8) {
+            true => foreign_type(tensor).map_err(unreadable)?,
+            false => None,
+        };
 
         let storage = (tensor.call_method0(intern!(py, "untyped_storage"))).map_err(unreadable)?;
         let ask = |method| storage.call_method0(method)?.extract::<usize>();
@@ -149,12 +179,44 @@ impl Tensor {
             extent,
             strided,
             bytes,
-            rows,
+            dims,
             dtype,
+            foreign,
             opaque,
             _storage: storage.unbind(),
         })
     }
+}
+
+/// The type and the count, such as `f32[6]`.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.type_name(), self.count())
+    }
+}
+
+#[cold]
+fn unreadable(py: Python<'_>, cause: PyErr) -> Error {
+    let reason = cause.value(py).to_string();
+    let reason = reason.lines().next().unwrap_or_default();
+    let message = format!("expected a tensor with plain memory: {reason}");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+fn type_name(dtype: &Bound<'_, PyAny>) -> PyResult<String> {
+    let name = dtype.str()?;
+    Ok(name.to_cow()?.trim_start_matches("torch.").to_owned())
+}
+
+/// The name of a tensor's type, unless that is one of the two plain kinds of byte.
+fn foreign_type(tensor: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
+    static UINT8: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static INT8: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = tensor.py();
+    let dtype = tensor.getattr(intern!(py, "dtype"))?;
+    let is_plain = dtype.is(UINT8.import(py, "torch", "uint8")?)
+        || dtype.is(INT8.import(py, "torch", "int8")?);
+    (!is_plain).then(|| type_name(&dtype)).transpose()
 }
 
 fn describe(tensor: &Bound<'_, PyAny>) -> PyResult<Description> {
