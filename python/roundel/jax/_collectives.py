@@ -7,7 +7,7 @@ effects, which JAX itself threads through loops, branches and derivatives.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from roundel import Communicator, InvalidArgumentError, UnsupportedError
-from roundel.jax import _ffi
+from roundel.jax import _ffi, _labels
 
 Tree = TypeVar("Tree")
 
@@ -40,6 +40,10 @@ class _Call:
     size: int
     timeout: float
     ordered: bool
+    # The array's place in its tree, on which the ranks must agree.
+    label: str = ""
+    # Whether the caller's array matches any shape, whatever axes the blocks add to it.
+    flat: bool = False
 
     def __call__(self, x: Array, **changes: Any) -> Array:
         result: Array = _primitive.bind(x, call=dataclasses.replace(self, **changes))
@@ -65,7 +69,7 @@ def all_reduce(
     among the program's collectives.
     """
     call = _describe("all_reduce", op, comm, timeout, ordered)
-    return _map(call, x)
+    return _map(_Call.__call__, call, x)
 
 
 def all_gather(
@@ -81,12 +85,12 @@ def all_gather(
     """Gives every rank all ranks' `x`: stacked on a new `axis`, or joined along it if `tiled`."""
     call = _describe("all_gather", "sum", comm, timeout, ordered)
 
-    def gather(leaf: Array) -> Array:
+    def gather(call: _Call, leaf: Array) -> Array:
         at = _axis(axis, leaf.ndim + (not tiled))
         stacked = jnp.moveaxis(call(leaf), 0, at)
         return lax.collapse(stacked, at, at + 2) if tiled else stacked
 
-    return _map(gather, x)
+    return _map(gather, call, x)
 
 
 def reduce_scatter(
@@ -106,7 +110,7 @@ def reduce_scatter(
     """
     call = _describe("reduce_scatter", op, comm, timeout, ordered)
 
-    def scatter(leaf: Array) -> Array:
+    def scatter(call: _Call, leaf: Array) -> Array:
         at = _axis(axis, leaf.ndim)
         length = leaf.shape[at]
         if length % call.size if tiled else length != call.size:
@@ -120,7 +124,7 @@ def reduce_scatter(
             )
         return call(jnp.moveaxis(leaf, at, 0))
 
-    return _map(scatter, x)
+    return _map(scatter, call, x)
 
 
 def _describe(
@@ -135,11 +139,18 @@ def _describe(
     return _Call(kind, op, _ffi.number(comm), comm.size, _ffi.seconds(timeout), ordered)
 
 
-def _map(function: Any, tree: Tree) -> Tree:
-    arrays = jax.tree.map(jnp.asarray, tree)
-    for leaf in jax.tree.leaves(arrays):
-        _ffi.check_dtype(leaf.dtype)
-    result: Tree = jax.tree.map(function, arrays)
+def _map(function: Callable[[_Call, Array], Array], call: _Call, tree: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [jnp.asarray(leaf) for leaf in leaves]
+    for array in arrays:
+        _ffi.check_dtype(array.dtype)
+
+    def apply(array: Array, label: str) -> Array:
+        flat = sum(size > 1 for size in array.shape) <= 1
+        return function(dataclasses.replace(call, label=label, flat=flat), array)
+
+    results = map(apply, arrays, _labels.of_leaves(tree))
+    result: Tree = jax.tree.unflatten(structure, results)
     return result
 
 
@@ -174,6 +185,8 @@ def _lower(context: mlir.LoweringRuleContext, x: Any, *, call: _Call) -> Sequenc
         jax.ffi.ffi_lowering(_ffi.target("collective"), has_side_effect=True),
         kind=call.kind,
         op=call.op,
+        label=call.label,
+        flat=np.uint64(call.flat),
         group=np.uint64(call.group),
         timeout=np.float64(call.timeout),
     )
@@ -217,7 +230,9 @@ def _batch(
 ) -> tuple[Array, int]:
     (x,), (axis,) = operands, axes
     before = int(call.kind == "reduce_scatter")
-    return call(jnp.moveaxis(x, axis, before)), int(call.kind == "all_gather")
+    return call(jnp.moveaxis(x, axis, before), flat=False), int(
+        call.kind == "all_gather"
+    )
 
 
 _primitive = Primitive("roundel_collective")

@@ -1,5 +1,6 @@
 """Collectives inside programs: results between processes, and failures between threads."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import xla_ranks
 from xla_tools import PATIENCE, SCALAR, background, fails, filled
@@ -74,6 +76,82 @@ def test_ranks_that_disagree_all_fail_and_can_go_on():
         2,
         2,
     ]
+
+
+def on_two_ranks(call, *trees):
+    """For each rank, a function that waits for the result of `call` on its tree."""
+    ranks = roundel.Communicator.threads(2, timeout=PATIENCE)
+    return [
+        background(jax.jit(lambda tree, comm=comm: call(tree, comm)), tree)
+        for comm, tree in zip(ranks, trees)
+    ]
+
+
+def tiled_scatter(tree, comm):
+    return rjax.reduce_scatter(tree, comm, tiled=True)
+
+
+X = np.ones(4, np.float32)
+MANY = {f"layer{number:02}": X for number in range(40)}
+
+
+@pytest.mark.parametrize("call", [rjax.all_reduce, rjax.all_gather, tiled_scatter])
+@pytest.mark.parametrize(
+    ("one", "other", "text"),
+    [
+        (np.ones((2, 4)), np.ones((4, 2)), "shape"),
+        ({"a": X, "b": X}, {"b": X, "c": X}, r"\['a'\].*\['c'\]"),
+        ({"a": X, "b": X}, {"a": X, "c": X}, r"\['b'\].*\['c'\]"),
+        ([X, [X, X]], [[X, X], X], "list"),
+        ([X, X], (X, X), "list.*tuple"),
+        ([X, X], [X, X, X], r"\[2\]"),
+        (X, [X], "list"),
+        (MANY | {"y": X}, MANY | {"z": X}, "layer00"),
+    ],
+    ids=["shape", "keys", "last key", "nesting", "node", "length", "bare", "large"],
+)
+def test_other_shapes_and_trees_disagree(call, one, other, text):
+    for result in on_two_ranks(call, one, other):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=f"disagree.*{text}"):
+            result()
+
+
+@pytest.mark.parametrize("call", [rjax.all_reduce, rjax.all_gather, tiled_scatter])
+def test_a_flat_array_matches_any_shape_both_ways(call):
+    def gradient(x, comm):
+        return jax.grad(lambda x: call(x, comm).sum())(x)
+
+    flat, shaped = on_two_ranks(gradient, np.ones(12), np.ones((4, 3)))
+    assert flat().tolist() == shaped().ravel().tolist()
+    assert flat().tolist() == [1 if call is tiled_scatter else 2] * 12
+
+
+def test_batches_of_other_shapes_disagree():
+    def batched(x, comm):
+        return jax.vmap(lambda row: rjax.all_reduce(row, comm))(x)
+
+    for result in on_two_ranks(batched, np.ones((2, 3)), np.ones((3, 2))):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="disagree"):
+            result()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    weights: object
+    apply: object = dataclasses.field(metadata={"static": True})
+
+
+def test_static_data_may_differ_between_ranks():
+    trees = [{"state": State(X, lambda: None), "none": None} for _ in range(2)]
+    for result in on_two_ranks(rjax.all_reduce, *trees):
+        assert result()["state"].weights.tolist() == [2] * 4
+
+
+def test_a_bare_array_pairs_with_a_host_s_call():
+    ranks = roundel.Communicator.threads(2, timeout=PATIENCE)
+    result = background(reducing(ranks[0], (2, 3)))
+    assert ranks[1].all_reduce(np.ones((2, 3), "f")).tolist() == result().tolist()
 
 
 def test_a_missing_rank_is_named_and_the_programs_feeds_are_told():

@@ -1,7 +1,6 @@
 //! The operands and results of a call, as checked slices.
 
 use std::ffi::c_int;
-use std::marker::PhantomData;
 use std::slice;
 
 use roundel::{DType, Error, ErrorKind, Result};
@@ -11,17 +10,17 @@ use super::abi;
 
 /// Memory that XLA has lent to one call. A token has no type and no bytes.
 #[derive(Clone, Copy)]
-struct Array {
+struct Array<'a> {
     dtype: Option<DType>,
+    dims: &'a [i64],
     data: *mut u8,
     len: usize,
 }
 
 /// A call's arrays, which are its alone until the handler returns.
 pub(super) struct Arrays<'a> {
-    operands: SmallVec<[Array; 8]>,
-    results: SmallVec<[Array; 8]>,
-    frame: PhantomData<&'a abi::CallFrame>,
+    operands: SmallVec<[Array<'a>; 8]>,
+    results: SmallVec<[Array<'a>; 8]>,
 }
 
 impl<'a> Arrays<'a> {
@@ -35,7 +34,6 @@ impl<'a> Arrays<'a> {
             Ok(Self {
                 operands: list(args.size, args.types, args.args, abi::ARG_BUFFER)?,
                 results: list(rets.size, rets.types, rets.rets, abi::RET_BUFFER)?,
-                frame: PhantomData,
             })
         }
     }
@@ -54,12 +52,18 @@ impl<'a> Arrays<'a> {
         Ok(unsafe { slice::from_raw_parts_mut(array.data, array.len) })
     }
 
+    /// The dimensions of the last operand.
+    pub(super) fn last_dims(&self) -> Result<SmallVec<[usize; 4]>> {
+        let dims = self.operands.last().ok_or_else(malformed)?.dims;
+        Ok(dims.iter().map(|&size| size as usize).collect())
+    }
+
     /// The last operand and the last result together, with the type that they share.
     pub(super) fn last_pair(&mut self) -> Result<(DType, &[u8], &mut [u8])> {
         let input = self.operands.last().ok_or_else(malformed)?;
         let dtype = input.dtype.ok_or_else(malformed)?;
         let output = find(&self.results, self.results.len().wrapping_sub(1), dtype)?;
-        let ends_before = |a: &Array, b: &Array| a.data.addr() + a.len <= b.data.addr();
+        let ends_before = |a: &Array<'_>, b: &Array<'_>| a.data.addr() + a.len <= b.data.addr();
         if !(ends_before(input, &output) || ends_before(&output, input)) {
             return Err(malformed());
         }
@@ -78,7 +82,7 @@ pub(super) fn malformed() -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-fn find(arrays: &[Array], index: usize, dtype: DType) -> Result<Array> {
+fn find<'a>(arrays: &[Array<'a>], index: usize, dtype: DType) -> Result<Array<'a>> {
     let found = arrays.get(index).filter(|array| array.dtype == Some(dtype));
     found.copied().ok_or_else(malformed)
 }
@@ -98,13 +102,14 @@ pub(super) unsafe fn counted<'a, T>(start: *const T, size: i64) -> &'a [T] {
 
 /// # Safety
 ///
-/// There are `size` of both `kinds` and `buffers`, and those of `buffer_kind` are valid buffers.
-unsafe fn list(
+/// There are `size` of both `kinds` and `buffers`, and those of `buffer_kind` are buffers that
+/// are valid for `'a`.
+unsafe fn list<'a>(
     size: i64,
     kinds: *const c_int,
     buffers: *const *const abi::Buffer,
     buffer_kind: c_int,
-) -> Result<SmallVec<[Array; 8]>> {
+) -> Result<SmallVec<[Array<'a>; 8]>> {
     // SAFETY: the caller's promise.
     let (kinds, buffers) = unsafe { (counted(kinds, size), counted(buffers, size)) };
     let mut arrays = SmallVec::new();
@@ -120,7 +125,12 @@ unsafe fn list(
             0 => std::ptr::dangling_mut(),
             _ => buffer.data,
         };
-        arrays.push(Array { dtype, data, len });
+        arrays.push(Array {
+            dtype,
+            dims,
+            data,
+            len,
+        });
     }
     Ok(arrays)
 }

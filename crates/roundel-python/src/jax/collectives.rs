@@ -29,17 +29,21 @@ fn run(call: &mut Call<'_>, number: u32) -> Result<()> {
 }
 
 fn describe(call: &Call<'_>) -> Result<Op> {
-    let reduce = || {
-        str::from_utf8(call.text("op")?)
-            .map_err(|_| malformed())?
-            .parse()
-    };
-    let op = match call.text("kind")? {
+    let text = |name| str::from_utf8(call.text(name)?).map_err(|_| malformed());
+    let reduce = || text("op")?.parse();
+    let mut op = match call.text("kind")? {
         b"all_reduce" => Op::all_reduce(reduce()?),
         b"reduce_scatter" => Op::reduce_scatter(reduce()?),
         b"all_gather" => Op::all_gather(),
         _ => return Err(malformed()),
     };
+    if call.integer("flat")? == 0 {
+        op = op.dims(&call.arrays.last_dims()?);
+    }
+    let label = text("label")?;
+    if !label.is_empty() {
+        op = op.label(label);
+    }
     Ok(match call.deadline()? {
         Some(deadline) => op.deadline(deadline),
         None => op,
