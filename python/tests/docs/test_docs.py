@@ -55,7 +55,7 @@ def test_the_settings_have_our_variables_and_no_others():
 
 
 def test_the_settings_have_every_variable_of_a_launcher():
-    launchers = read(LIBRARY / "collective/launcher.rs").partition("mod tests")[0]
+    launchers = read(LIBRARY / "collective/join/launcher.rs").partition("mod tests")[0]
     names = found(r'"([A-Z]{3}\w+)"', launchers)
     assert [name for name in names if f"`{name}`" not in SETTINGS] == []
 
