@@ -1,5 +1,6 @@
 """The backend: torch's names for the calls, over the extension's group."""
 
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._C import _distributed_c10d as c10d
 
 from roundel import Error, InvalidArgumentError
 from roundel._native import TorchGroup
-from roundel.torch import _converted, _ending, _meeting, _sparse
+from roundel.torch import _converted, _ending, _float8, _meeting, _sparse
 from roundel.torch._converted import Form, Operand
 from roundel.torch._errors import for_torch
 from roundel.torch._work import Work
@@ -143,6 +144,8 @@ class Backend(c10d.Backend):
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
         self._expect_one("broadcast", tensors, opts)
+        if tensors and tensors[0].dtype is torch.uint8:
+            tensors = [_float8.as_given(tensors[0], sys._getframe().f_back)]
         return self._issue("broadcast", "whole", tensors, None, opts)
 
     def allgather(

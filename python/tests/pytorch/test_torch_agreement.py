@@ -160,6 +160,16 @@ def test_types_of_one_width_disagree(rank, size):
         with disagree(str(types[0]).removeprefix("torch.")):
             group.allreduce([torch.ones(4).to(types[rank])]).wait()
 
+    # Torch's own function hands these over as bytes.
+    for types in [floats[0], (torch.float8_e4m3fn, torch.float8_e5m2), moved[1]]:
+        data = torch.full((4,), 2.0 * rank).to(types[rank])
+        with disagree():
+            dist.broadcast(data, 1)
+        with disagree():
+            dist.broadcast(tensor=data, src=1, async_op=True).wait()
+        dist.broadcast(data := data.to(types[0]), 1)
+        same(data.float(), torch.full((4,), 2.0))
+
     one, other = (torch.ones(2).to(it) for it in floats[0])
     with fails(roundel.InvalidArgumentError, "float8_e4m3fnuz and float8_e5m2fnuz"):
         dist.all_gather_single(one, other[:1])

@@ -1,0 +1,25 @@
+"""Recovers the type of a tensor of 8-bit floats that `dist.broadcast` hands over as bytes.
+
+Torch does that for the sake of old GPUs. The view keeps no trace of its origin, so ranks with two
+kinds of float would agree. The one place that still has the caller's tensor is the frame of the
+decorator around `dist.broadcast`.
+"""
+
+import inspect
+from types import FrameType
+
+import torch.distributed as dist
+from torch import Tensor
+
+_BROADCAST = inspect.unwrap(dist.distributed_c10d.broadcast).__code__
+
+
+def as_given(tensor: Tensor, caller: FrameType | None) -> Tensor:
+    """`tensor` in the type that the user gave it, if `caller` is torch's `broadcast`."""
+    if caller is None or caller.f_code is not _BROADCAST or caller.f_back is None:
+        return tensor
+    scope = caller.f_back.f_locals
+    given = next(iter(scope.get("args", ())), scope.get("kwargs", {}).get("tensor"))
+    if isinstance(given, Tensor) and given.is_floating_point() and given.itemsize == 1:
+        return tensor.view(given.dtype)
+    return tensor
