@@ -13,11 +13,13 @@ thread_local! {
     static RELIEF: Cell<ManuallyDrop<Option<Relief>>> = const { Cell::new(ManuallyDrop::new(None)) };
 }
 
+#[inline]
 fn replace(relief: Option<Relief>) -> Option<Relief> {
     ManuallyDrop::into_inner(RELIEF.replace(ManuallyDrop::new(relief)))
 }
 
 /// Runs `work`, which must not panic or move to another thread. An outer relief comes before this one.
+#[inline]
 pub(crate) fn with_relief<T>(relief: &Relief, work: impl FnOnce() -> T) -> T {
     super::block::install_hook();
     let outer = replace(None);

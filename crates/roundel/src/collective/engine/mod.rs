@@ -153,7 +153,7 @@ impl Engine {
         first(mailbox, step);
         mailbox.step(step);
         let again = holder.release(results.finished.len()) | results.again;
-        self.settle(results, pass, None);
+        self.settle(&mut results, pass, None);
         again
     }
 
@@ -209,9 +209,9 @@ impl Engine {
     #[inline]
     fn run_errands(&self, pass: &mut Pass) {
         while !pass.errands.is_empty() {
-            take(&mut pass.errands)
-                .into_iter()
-                .for_each(|errand| self.run_errand(errand, pass));
+            for errand in take(&mut pass.errands) {
+                self.run_errand(errand, pass);
+            }
         }
     }
 
@@ -236,7 +236,8 @@ impl Engine {
     }
 
     /// Acts on what a step of `stream`, or else of the mailbox, has collected.
-    fn settle(&self, results: Results, pass: &mut Pass, stream: Option<&Stream>) {
+    #[inline(always)]
+    fn settle(&self, results: &mut Results, pass: &mut Pass, stream: Option<&Stream>) {
         results.alarm.inspect(|&at| self.set_alarm(at));
         if take(&mut pass.deferred) {
             self.job.host.ring(self.job.host.rank);
@@ -245,24 +246,20 @@ impl Engine {
             // A caller that is blocked on the next call can then take its own step.
             self.signals(stream).for_each(Signal::notify);
         }
-        if results.finished.is_empty() && results.warnings.is_empty() {
-            return;
+        if !results.warnings.is_empty() {
+            with_relief(&self.relief, || results.warn_now());
         }
-        with_relief(&self.relief, || {
-            for (group, message, ranks) in results.warnings {
-                group.policy.warn(message, ranks);
-            }
-            let several = results.finished.len() > 1;
-            let hand_over = || {
-                (results.finished.into_iter())
-                    .for_each(|(call, outcome)| self.hand_over(call, outcome, stream))
-            };
-            match several {
-                // A waiter of one call may block on another.
-                true => together(hand_over),
-                false => hand_over(),
-            }
-        });
+        let finished = &mut results.finished;
+        match finished.len() {
+            0 => {}
+            1 => with_relief(&self.relief, || {
+                finished.pop().map_or((), |it| self.hand_over(it, stream))
+            }),
+            // A waiter of one call may block on another.
+            _ => with_relief(&self.relief, || {
+                together(|| finished.drain(..).for_each(|it| self.hand_over(it, stream)))
+            }),
+        }
     }
 
     /// Where the blocked callers of `stream`, or else of the mailbox, may be parked.
@@ -276,8 +273,7 @@ impl Engine {
 
     fn hand_over(
         &self,
-        Call { memory, ledger }: Call,
-        outcome: Result<Received>,
+        (Call { memory, ledger }, outcome): (Call, Result<Received>),
         stream: Option<&Stream>,
     ) {
         let (group, host) = (&ledger.group, &self.job.host);
@@ -424,9 +420,9 @@ impl Stream {
                 let ((queue, arrivals), is_leaving) =
                     (&mut *holder, self.group.leaving().is_some());
                 std::mem::swap(arrivals, &mut self.queue.issued.lock());
-                arrivals
-                    .drain(..)
-                    .for_each(|(op, call)| queue.admit(op, call));
+                for (op, call) in arrivals.drain(..) {
+                    queue.admit(op, call);
+                }
                 queue.step(&self.group, is_leaving, pass, &mut results);
                 results.again |= holder.release(results.finished.len());
             } else if let Some(cause) = self.group.failure() {
@@ -438,7 +434,7 @@ impl Stream {
                     .for_each(|(_, call)| results.finish(call, Err(cause.clone())));
             }
             let again = results.again;
-            self.engine.settle(results, pass, Some(self));
+            self.engine.settle(&mut results, pass, Some(self));
             if !again {
                 return;
             }

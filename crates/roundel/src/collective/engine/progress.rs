@@ -47,7 +47,7 @@ impl Stream {
                 queue::inspect(clock, Instant::now(), &self.group, &mut pass, &mut results);
             }
         }
-        self.engine.settle(results, &mut pass, Some(self));
+        self.engine.settle(&mut results, &mut pass, Some(self));
         self.engine.run_errands(&mut pass);
     }
 

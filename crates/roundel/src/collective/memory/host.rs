@@ -49,7 +49,7 @@ pub(crate) struct Errand {
 pub(crate) struct Pass {
     /// It has other things to do, and leaves heavy steps to the progress thread.
     pub(crate) light: bool,
-    pub(crate) errands: Vec<Errand>,
+    pub(crate) errands: smallvec::SmallVec<[Errand; 1]>,
     /// A heavy step was left undone.
     pub(crate) deferred: bool,
     /// A chunk of a long transfer moved, so the next is about to.
@@ -61,7 +61,7 @@ impl Pass {
     pub(crate) fn new(light: bool) -> Self {
         Self {
             light,
-            errands: Vec::new(),
+            errands: smallvec::SmallVec::new(),
             deferred: false,
             streamed: false,
         }

@@ -71,7 +71,9 @@ impl Rounds {
         slot.post(round, own);
         let is_last = completes_round(|| self.first_missing(0) == team.size());
         if is_last {
-            team.peers().for_each(|peer| team.wake(peer, heavy, pass));
+            for peer in team.peers() {
+                team.wake(peer, heavy, pass);
+            }
         }
         self.arrived = if is_last { team.size() } else { 0 };
     }

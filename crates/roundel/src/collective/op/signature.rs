@@ -57,8 +57,19 @@ impl fmt::Display for Label {
 }
 
 /// The dimensions of an input. There are none if it is flat.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Dims(SmallVec<[usize; 4]>);
+
+impl Clone for Dims {
+    /// The derived one would copy element by element.
+    #[inline]
+    fn clone(&self) -> Self {
+        match self.0.is_empty() {
+            true => Self::default(),
+            false => Self::new(&self.0),
+        }
+    }
+}
 
 impl Dims {
     #[inline]

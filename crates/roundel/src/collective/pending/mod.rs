@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub(crate) use clock::{Clock, Due};
+use smallvec::SmallVec;
 pub(crate) use trace::Traced;
 
 use super::group::{Blame, Group};
@@ -59,7 +60,7 @@ impl Call {
 /// What a thread collects while it holds a baton, to act on once it has let go. That runs the user's code.
 #[derive(Default)]
 pub(crate) struct Results {
-    pub(crate) finished: Vec<(Call, Result<Received>)>,
+    pub(crate) finished: SmallVec<[(Call, Result<Received>); 1]>,
     pub(crate) warnings: Vec<(Arc<Group>, String, Vec<usize>)>,
     /// When a background call next needs a look, even if nothing happens.
     pub(crate) alarm: Option<Instant>,
@@ -78,6 +79,13 @@ impl Results {
     pub(crate) fn warn(&mut self, group: &Arc<Group>, blame: Blame, waited: std::time::Duration) {
         self.warnings
             .push((group.clone(), blame.message(waited), blame.ranks()));
+    }
+
+    #[cold]
+    pub(crate) fn warn_now(&mut self) {
+        for (group, message, ranks) in self.warnings.drain(..) {
+            group.policy.warn(message, ranks);
+        }
     }
 
     pub(crate) fn wake_at(&mut self, at: Option<Instant>) {
