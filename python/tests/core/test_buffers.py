@@ -17,7 +17,9 @@ from core_support import (
     VIEWS,
     address,
     aligned,
+    assert_quiet_success,
     assert_same,
+    run_python,
     sample,
 )
 
@@ -140,6 +142,18 @@ def test_each_ndarray_over_shared_memory_has_its_present_values(
     for value in (1, 2):
         values[:] = value
         assert np.ndarray(4, buffer=buffer).tolist() == [value] * 4
+
+
+def test_a_destructor_can_read_a_buffer_while_the_interpreter_exits() -> None:
+    done = run_python("""
+        class Log:
+            def __del__(self, write=os.write):
+                write(1, self.buffer)
+
+        runtime, log = roundel.Runtime(cpu_devices=1), Log()
+        log.buffer = runtime.devices[0].put(np.frombuffer(b"last", "u1"))
+    """)
+    assert_quiet_success(done, "last")
 
 
 @pytest.mark.parametrize("version", [None, (1, 0)])

@@ -167,7 +167,7 @@ fn exporter<'py>(owner: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Bound<'py,
 /// # Safety
 /// The interpreter calls it, with a live object and room for a view.
 unsafe extern "C" fn get(owner: *mut PyObject, view: *mut View, flags: c_int) -> c_int {
-    Python::attach(|py| {
+    let fill = |py: Python<'_>| {
         INTERRUPT.take();
         // SAFETY: the object is alive.
         let owner = unsafe { Bound::from_borrowed_ptr(py, owner) };
@@ -183,7 +183,9 @@ unsafe extern "C" fn get(owner: *mut PyObject, view: *mut View, flags: c_int) ->
                 -1
             }
         }
-    })
+    };
+    // SAFETY: the caller has the GIL. `attach` would panic in a destructor that the interpreter's exit runs.
+    unsafe { Python::attach_unchecked(fill) }
 }
 
 /// A view is released through its owner, so this is never called. That the slot is there tells
