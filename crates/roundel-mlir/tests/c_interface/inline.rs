@@ -5,6 +5,7 @@ use std::thread::ThreadId;
 use std::time::Duration;
 
 use roundel::task::{Pool, Spawner, Token, blocking};
+use roundel::{Communicator, collective::Op};
 
 use super::*;
 
@@ -141,10 +142,27 @@ fn a_task_that_its_waiter_still_needs_stays_on_its_thread() {
 #[test]
 fn an_early_task_keeps_its_thread_inside_one_of_our_scopes() {
     type Body = Box<dyn FnOnce() + Send>;
-    let scopes: [fn(Body); 3] = [
+    struct Memory(Option<Body>);
+    impl AsMut<[u8]> for Memory {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut []
+        }
+    }
+    impl Drop for Memory {
+        fn drop(&mut self) {
+            self.0.take().unwrap()();
+        }
+    }
+    let scopes: [fn(Body); 4] = [
         |body| blocking(body),
         |body| Token::pending().1.on_ready(|_| body()),
         |body| Spawner::current().unwrap().enter(body),
+        // The second rank's call usually ends the first's, and drops its memory, on this thread.
+        |body| {
+            let ranks = Communicator::threads(2).unwrap();
+            drop(ranks[0].start_in_place(&Op::barrier(), Memory(Some(body))));
+            ranks[1].barrier().unwrap();
+        },
     ];
     for scope in scopes {
         with_the_worker_held(move |hold| {

@@ -17,9 +17,10 @@ fn replace(relief: Option<Relief>) -> Option<Relief> {
     ManuallyDrop::into_inner(RELIEF.replace(ManuallyDrop::new(relief)))
 }
 
-/// Runs `work`, which must not panic or move to another thread. An outer relief comes before this one.
+/// Runs `work`, which must not panic, and keeps it on this thread. An outer relief comes before this one.
 pub(crate) fn with_relief<T>(relief: &Relief, work: impl FnOnce() -> T) -> T {
     super::block::install_hook();
+    let _tie = super::foreign::Tie::new();
     let outer = replace(None);
     let is_outermost = outer.is_none();
     replace(outer.or_else(|| Some(relief.clone())));

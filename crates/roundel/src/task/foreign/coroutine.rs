@@ -88,6 +88,8 @@ fn make_without_a_fiber(call: Call) {
                 .map(|pool| pool.warn(MESSAGE.into()))
         });
     }
+    // This may be another task's fiber, whose exit is not this call's to take.
+    let _tie = Tie::new();
     call.make();
 }
 

@@ -131,10 +131,11 @@ pub(super) fn run(call: Call, awaited: &Node) -> Outcome {
 
 /// Blocks until `node` resolves. An error stays in the node.
 ///
-/// Never inlined, so that no caller keeps the address of a thread's local across it.
+/// Never inlined, so that the addresses of the thread's locals that it uses do not outlast it.
 ///
 /// # Safety
-/// If a waiter is running the caller's task and could go on, the task may change threads.
+/// If a waiter is running the caller's task and could go on, the task may change threads. The compiler
+/// does not expect that, so no caller may use one of the thread's locals both before and after.
 #[inline(never)]
 pub(super) unsafe fn wait(node: &Node) {
     // SAFETY: the level is not used after the pause.
