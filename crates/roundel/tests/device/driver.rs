@@ -71,6 +71,76 @@ fn counting_the_gpus_does_not_initialise_the_driver() {
 }
 
 #[test]
+fn a_count_is_right_if_another_thread_initialises_the_driver_meanwhile() {
+    extern "C" fn initialise() {
+        // SAFETY: the count has loaded the driver, and that is the call's type.
+        unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            let init = driver.get::<extern "C" fn(u32) -> u32>(b"cuInit".as_slice());
+            assert_eq!(init.unwrap()(0), 0);
+        }
+    }
+    Setup::stand_in().with("devices 3").runs(1).run(|_| {
+        // SAFETY: the handler runs in this process, just before the fork.
+        unsafe { libc::pthread_atfork(Some(initialise), None, None) };
+        assert_eq!(cuda::device_count().unwrap(), 3);
+    });
+}
+
+#[test]
+fn the_child_that_counts_runs_none_of_the_programs_signal_handlers() {
+    use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+    static PIPE: AtomicI32 = AtomicI32::new(-1);
+    extern "C" fn handle(_: i32) {
+        // SAFETY: the pipe is open, and the byte is static.
+        unsafe { libc::write(PIPE.load(Relaxed), b"!".as_ptr().cast(), 1) };
+    }
+    extern "C" fn interrupt() {
+        // SAFETY: the signal has a handler.
+        unsafe { libc::raise(libc::SIGUSR1) };
+    }
+    Setup::stand_in().with("devices 3").runs(1).run(|_| {
+        let (reader, writer) = std::io::pipe().unwrap();
+        PIPE.store(std::os::fd::AsRawFd::as_raw_fd(&writer), Relaxed);
+        // SAFETY: both handlers make only calls that are safe after a signal or a fork.
+        unsafe {
+            libc::signal(libc::SIGUSR1, handle as *const () as usize);
+            libc::pthread_atfork(None, None, Some(interrupt));
+        }
+        assert_eq!(cuda::device_count().unwrap(), 3);
+        interrupt();
+        drop(writer);
+        assert_eq!(std::io::read_to_string(reader).unwrap(), "!");
+    });
+}
+
+#[test]
+#[ignore = "it takes the 30 seconds for which a child is awaited"]
+fn a_stuck_child_is_given_up_however_many_signals_come() {
+    extern "C" fn ignore(_: i32) {}
+    extern "C" fn stick() {
+        std::thread::sleep(Duration::from_secs(60));
+    }
+    Setup::stand_in().with("devices 3").runs(1).run(|_| {
+        // SAFETY: both handlers make only calls that are safe after a signal or a fork.
+        unsafe {
+            libc::signal(libc::SIGUSR1, ignore as *const () as usize);
+            libc::pthread_atfork(None, None, Some(stick));
+        }
+        let (start, counting) = (Instant::now(), std::thread::spawn(cuda::device_count));
+        while !counting.is_finished() {
+            let thread = std::os::unix::thread::JoinHandleExt::as_pthread_t(&counting);
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(thread as _, libc::SIGUSR1) };
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        assert_eq!(counting.join().unwrap().unwrap(), 3);
+        assert!(start.elapsed() < Duration::from_secs(50));
+    });
+}
+
+#[test]
 fn the_compute_stream_outlives_its_device_and_serves_the_next() {
     let compute_stream = |gpu: &Device| {
         let (sender, stream) = std::sync::mpsc::channel();

@@ -157,7 +157,15 @@ impl Driver {
             [initialised, counted, count]
         };
         let [initialised, counted, count] = match count() {
-            (NOT_INITIALIZED, _) => ask_child(init_and_count).unwrap_or_else(init_and_count),
+            // If another thread initialises the driver before the fork, the child cannot use it.
+            (NOT_INITIALIZED, _) => ask_child(init_and_count)
+                .filter(|answer| {
+                    !matches!(
+                        answer,
+                        [NOT_INITIALIZED, ..] | [SUCCESS, NOT_INITIALIZED, _]
+                    )
+                })
+                .unwrap_or_else(init_and_count),
             _ => init_and_count(),
         };
         driver.check_init(initialised)?;
