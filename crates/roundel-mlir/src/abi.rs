@@ -32,8 +32,9 @@ macro_rules! c_interface {
             vec![$(c_interface!(@entry $($qualifier)+)),*]
         }
     };
-    (@define unsafe fn $($rest:tt)*) => { #[unsafe(no_mangle)] pub unsafe extern "C" fn $($rest)* };
-    (@define fn $($rest:tt)*) => { #[unsafe(no_mangle)] pub extern "C" fn $($rest)* };
+    // An await may return on another thread, so no caller may keep the address of a thread's local.
+    (@define unsafe fn $($rest:tt)*) => { #[unsafe(no_mangle)] #[inline(never)] pub unsafe extern "C" fn $($rest)* };
+    (@define fn $($rest:tt)*) => { #[unsafe(no_mangle)] #[inline(never)] pub extern "C" fn $($rest)* };
     (@entry unsafe fn $name:ident) => { c_interface!(@entry fn $name) };
     (@entry fn $name:ident) => { (stringify!($name), $name as *const c_void) };
 }

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use roundel::__private::PostedReceive;
+use roundel::collective::Received;
 use roundel::task::Token;
 
 use crate::lifecycle::Local;
@@ -29,10 +30,10 @@ impl Posted {
         (self.unfinished()).is_some_and(|receive| py.detach(|| receive.cancel()))
     }
 
-    /// Makes `message`, which this received from `source`, the next to be received.
-    pub(crate) fn put_back(&self, source: usize, message: &[u8]) {
+    /// Gives the message that this `got`, at the start of `data`, its place again.
+    pub(crate) fn put_back(&self, got: Received, data: &[u8]) {
         if let Some((receive, _)) = self.0.here() {
-            receive.put_back(source, message);
+            receive.put_back(got, data);
         }
     }
 

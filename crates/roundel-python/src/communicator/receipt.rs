@@ -25,7 +25,6 @@ enum State {
 /// What the cell of a receive has beside its outcome. It is not for use in a forked child.
 pub(crate) struct Receipt {
     posted: Posted,
-    dtype: DType,
     state: Arc<Mutex<State>>,
 }
 
@@ -55,7 +54,6 @@ impl Receipt {
         let posted = Posted::new(receive, cell.token().clone());
         let receipt = Self {
             posted,
-            dtype,
             state,
         };
         (cell, receipt)
@@ -91,8 +89,8 @@ impl Receipt {
     /// Leaves a message that nobody has claimed to the next receive.
     pub(crate) fn give_back(&self, py: Python<'_>) {
         if let Some((data, got)) = self.take_message(State::GivenBack) {
-            let message = &data.as_ref()[..got.count * self.dtype.host_bytes()];
-            py.detach(|| self.posted.put_back(got.source, message));
+            let data: &[u8] = data.as_ref();
+            py.detach(|| self.posted.put_back(got, data));
         }
     }
 

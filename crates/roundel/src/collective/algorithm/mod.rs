@@ -53,6 +53,11 @@ pub(crate) fn advance(
     }
 }
 
+#[cold]
+pub(crate) fn cause_of_end(group: &Group) -> Error {
+    group.team.failure().expect("a failure lasts")
+}
+
 pub(crate) fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Option<T> {
     match future.poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(value) => Some(value),
@@ -90,7 +95,6 @@ pub(crate) async fn explain(
 type Ended = (Rounds, Held, Result<()>);
 
 /// A collective that owns its memory.
-
 pub(crate) enum Running {
     OnHost(Started),
     /// With about how many bytes it moves.
@@ -154,8 +158,8 @@ impl Running {
             };
             let (rounds, memory) = started.into_parts();
             match outcome {
-                Outcome::Done(_) => return Some((rounds, memory, Ok(()))),
-                Outcome::Ended(cause) => return Some((rounds, memory, Err(cause))),
+                Outcome::Done => return Some((rounds, memory, Ok(()))),
+                Outcome::Ended => return Some((rounds, memory, Err(cause_of_end(group)))),
                 Outcome::Discord => {
                     *running = Some(Self::explaining(group, rounds, op, memory, None))
                 }
@@ -361,9 +365,9 @@ impl Rank<'_> {
                 .delegating(|pass| advance(group, pass, |pass| exchange.poll(pass)))
         };
         match poll_fn(|_| step().map_or(Poll::Pending, Poll::Ready)).await {
-            Outcome::Done(agreed) => Ok(Some(agreed)),
+            Outcome::Done => Ok(Some(exchange.header())),
             Outcome::Discord => Ok(None),
-            Outcome::Ended(cause) => Err(cause),
+            Outcome::Ended => Err(cause_of_end(group)),
         }
     }
 

@@ -308,7 +308,7 @@ fn pack(host: &[u8], writer: &mut Writer) -> Result<()> {
 
 fn check_filled(
     shape: &Shape,
-    Received { source, count }: Received,
+    Received { source, count, .. }: Received,
     placement: &Placement,
 ) -> Result<()> {
     if count == static_array(shape)?.element_count() {

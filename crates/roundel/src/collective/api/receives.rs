@@ -68,13 +68,15 @@ impl PostedReceive {
         self.count_waiter(false);
     }
 
-    /// Makes the `message` that the receive got from `source` the next to be received again.
-    pub fn put_back(&self, source: usize, message: &[u8]) {
-        if let Some((engine, group)) = self.parts().filter(|(_, group)| source < group.size()) {
+    /// Gives the message that the receive `got`, at the start of `data`, its place again.
+    pub fn put_back(&self, got: Received, data: &[u8]) {
+        if let Some((engine, group)) = self.parts()
+            && let Some(message) = data.get(..got.count * self.dtype.host_bytes())
+        {
             let mut route = self.route;
-            route.peer = Some(source);
+            route.peer = Some(got.source);
             engine.request(
-                Request::PutBack(self.ticket, group, route, self.dtype, message.to_vec()),
+                Request::PutBack(got.arrival, group, route, self.dtype, message.to_vec()),
                 true,
             );
         }
@@ -92,11 +94,8 @@ impl<T: Element, M: AsMut<[T]>> Withdrawable<(M, Received)> for Undoable<T> {
         self.0.parts().is_some()
     }
 
-    fn undo(&self, (mut data, Received { source, count }): (M, Received)) {
-        let bytes: &[u8] = bytemuck::cast_slice(data.as_mut());
-        bytes
-            .get(..count * self.0.dtype.host_bytes())
-            .inspect(|message| self.0.put_back(source, message));
+    fn undo(&self, (mut data, got): (M, Received)) {
+        self.0.put_back(got, bytemuck::cast_slice(data.as_mut()));
     }
 }
 
@@ -117,7 +116,8 @@ impl Communicator {
     ///
     /// The wait policy's limits count only while someone waits for the result or its token, so a receive
     /// that is only polled can stand for as long as the group lasts. [Cancelling](Pending::cancel) or
-    /// dropping the result withdraws the receive, and its message goes to the next.
+    /// dropping the result withdraws the receive, and its message goes to the next. A receive that has
+    /// ended keeps its message if the caller has taken its token, and so may have seen that.
     pub fn start_receive<T, M>(&self, from: impl Into<Route>, data: M) -> Pending<(M, Received)>
     where
         T: Element,

@@ -71,7 +71,7 @@ impl Stream {
     ) -> Result<()> {
         let group = &*self.group;
         group.check_open()?;
-        let blocked = Blocked {
+        let mut blocked = Blocked {
             deadline: op.deadline,
             watch,
             ..Blocked::default()
@@ -85,13 +85,8 @@ impl Stream {
             return self.run_queued(op, operands, blocked);
         };
         let rounds = holder.0.rounds.as_mut().expect("no call is running");
-        let (blocked, mut pass) = (
-            Blocked {
-                holds_baton: true,
-                ..blocked
-            },
-            Pass::new(false),
-        );
+        blocked.holds_baton = true;
+        let mut pass = Pass::new(false);
         let outcome = Exchange::scoped(rounds, op, operands, |mut exchange| {
             self.block_on(blocked, || {
                 let mut poll = |pass: &mut Pass| exchange.poll(pass);
@@ -109,8 +104,8 @@ impl Stream {
             })
         });
         let result = match outcome {
-            Ok(Outcome::Done(_)) => Ok(()),
-            Ok(Outcome::Ended(cause)) => Err(cause),
+            Ok(Outcome::Done) => Ok(()),
+            Ok(Outcome::Ended) => Err(algorithm::cause_of_end(group)),
             discord => Err(self.explain(rounds, op, discord.err(), blocked, &mut pass)),
         };
         if holder.release(0) {

@@ -246,9 +246,6 @@ impl Engine {
             // A caller that is blocked on the next call can then take its own step.
             self.signals(stream).for_each(Signal::notify);
         }
-        if !results.warnings.is_empty() {
-            with_relief(&self.relief, || results.warn_now());
-        }
         let finished = &mut results.finished;
         match finished.len() {
             0 => {}
@@ -259,6 +256,9 @@ impl Engine {
             _ => with_relief(&self.relief, || {
                 together(|| finished.drain(..).for_each(|it| self.hand_over(it, stream)))
             }),
+        }
+        if !results.warnings.is_empty() {
+            with_relief(&self.relief, || results.warn_now());
         }
     }
 

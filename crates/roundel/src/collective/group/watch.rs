@@ -188,6 +188,7 @@ fn give_up_on_borrowers(group: &Group) {
 
 /// Ends every group, and every wait for a borrower.
 fn fail_all(job: &Job, cause: impl Fn(&Group) -> Error) {
+    processes(&job.host).heap.stop_lending();
     // Another thread may be adding a group.
     let mut groups = job.groups();
     while groups.iter().any(|group| group.failure().is_none()) {

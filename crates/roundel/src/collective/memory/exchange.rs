@@ -23,13 +23,15 @@ use crate::{Error, Result};
 
 const MIXED: u8 = content::DATA | content::ADDRESSES;
 
+/// It carries nothing, so that it stays in a register. Copying a value that was just written in pieces
+/// stalls until the post before it has reached the other cores.
+#[derive(Clone, Copy)]
 pub(crate) enum Outcome {
-    /// With what all the ranks have asked for.
-    Done(Header),
+    Done,
     /// In the last round the headers differed, or a rank posted a note. No output was written.
     Discord,
     /// The group has ended.
-    Ended(Error),
+    Ended,
 }
 
 pub(crate) enum Progress {
@@ -102,6 +104,11 @@ impl<'a> Exchange<'a> {
         let mut state = State::new(operands);
         (state.plan, state.header, state.is_step) = (plan, header, true);
         Self { state, rounds }
+    }
+
+    /// Once it is done, what all the ranks have asked for.
+    pub(crate) fn header(&self) -> Header {
+        self.state.header
     }
 
     /// Goes as far as it can without waiting.
@@ -199,14 +206,14 @@ impl<'a> State<'a> {
             let step = match self.phase {
                 Phase::Over => return Progress::Waiting,
                 Phase::New => self.begin(rounds, pass),
-                Phase::Recalling => match rounds.team.failure() {
-                    Some(cause) if !self.lent || rounds.team.loans_are_back() => {
-                        Ok(Some(Outcome::Ended(cause)))
-                    }
-                    _ => return Progress::Waiting,
-                },
+                Phase::Recalling
+                    if !rounds.team.has_failed() || self.lent && !rounds.team.loans_are_back() =>
+                {
+                    return Progress::Waiting;
+                }
+                Phase::Recalling => Ok(Some(Outcome::Ended)),
                 _ if !rounds.is_complete() => {
-                    if rounds.team.block.group().failure.rank().is_none() {
+                    if !rounds.team.has_failed() {
                         return Progress::Waiting;
                     }
                     // The last rank may have posted since, and failed only in a later call.
@@ -273,8 +280,8 @@ impl<'a> State<'a> {
 
     #[inline(always)]
     fn begin(&mut self, rounds: &mut Rounds, pass: &mut Pass) -> Result<Option<Outcome>> {
-        if let Some(cause) = rounds.team.failure() {
-            return Ok(Some(Outcome::Ended(cause)));
+        if rounds.team.has_failed() {
+            return Ok(Some(Outcome::Ended));
         }
         if self.header.is_uneven() && !self.is_step {
             self.post_counts(rounds, pass);
@@ -425,6 +432,6 @@ impl<'a> State<'a> {
         if let Some(zeros) = self.plan.unsourced() {
             self.operands.output(zeros).fill(0);
         }
-        Outcome::Done(self.header)
+        Outcome::Done
     }
 }

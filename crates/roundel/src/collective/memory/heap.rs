@@ -39,6 +39,8 @@ pub(crate) struct Heap {
     free: Mutex<BTreeMap<u64, u64>>,
     /// Those of its addresses that are free once another process has released their pages.
     lingering: Mutex<Vec<Range<u64>>>,
+    /// Set before it is retired, so that a group which is made later stages what lies here.
+    lends: AtomicBool,
     retired: AtomicBool,
     home: Home,
 }
@@ -66,6 +68,7 @@ impl Heap {
                     .map(|order| (1 << order, 2 << order))
                     .collect(),
             ),
+            lends: AtomicBool::new(true),
             retired: AtomicBool::new(false),
             home: Home::here(),
         })
@@ -83,7 +86,9 @@ impl Heap {
     #[inline]
     pub(super) fn address_of(&self, memory: Span) -> Option<u64> {
         let used = (self.least - ORDERS.start) as usize..self.own_segments.load(Relaxed);
-        let own = self.segments[self.rank].get(used)?;
+        let own = self.segments[self.rank]
+            .get(used)
+            .filter(|_| self.lends.load(Relaxed))?;
         own.iter().find_map(|segment| {
             let Span { start, len } = segment.get()?.span();
             let offset = memory.start.addr().wrapping_sub(start.addr());
@@ -214,6 +219,11 @@ impl Heap {
             }
         }
         self.retired.store(true, Release);
+    }
+
+    /// Call this before listing the groups that must end for it to be [retired](Self::retire).
+    pub(crate) fn stop_lending(&self) {
+        self.lends.store(false, Relaxed);
     }
 
     pub(super) fn is_retired(&self) -> bool {

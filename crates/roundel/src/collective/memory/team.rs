@@ -233,6 +233,11 @@ impl Team {
 
     // Failure and departure.
 
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.block.group().failure.rank().is_some()
+    }
+
     /// The first cause, if the group has ended.
     #[inline]
     pub(crate) fn failure(&self) -> Option<Error> {

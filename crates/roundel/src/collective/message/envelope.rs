@@ -80,10 +80,11 @@ impl Envelope {
 
     /// The report of a receive that took this message.
     #[inline]
-    pub(super) fn received(&self) -> Received {
+    pub(super) fn received(&self, arrival: super::Arrival) -> Received {
         Received {
             source: self.source.index(),
             count: self.len / self.dtype.host_bytes(),
+            arrival,
         }
     }
 

@@ -36,6 +36,9 @@ use crate::{DType, Error, Result};
 /// A call's number among those of its rank. Later calls have higher ones.
 pub(crate) type Ticket = u64;
 
+/// A message's number among those that have come to its rank.
+pub(crate) type Arrival = u64;
+
 pub(crate) enum Request {
     /// With how many are waiting for it from the start.
     Transfer(Ticket, Transfer, Call, u32),
@@ -43,8 +46,8 @@ pub(crate) enum Request {
     Opened(Ticket),
     /// Someone began to wait for a receive at this time, or with none, has ceased to.
     Waiting(Ticket, Option<Instant>),
-    /// The message that a receive got from a source, which is to be the next again.
-    PutBack(Ticket, Arc<Group>, Route, DType, Vec<u8>),
+    /// The message that a receive got from a source, which is to have its place again.
+    PutBack(Arrival, Arc<Group>, Route, DType, Vec<u8>),
     /// With the digest of a new group's members and name.
     Invite(JobRank, u64, Invitation),
     Leave(Arc<Group>),
@@ -69,6 +72,7 @@ struct Entry {
     /// That of the message, once there is one, and how many of its bytes have been moved.
     envelope: Envelope,
     moved: usize,
+    arrival: Arrival,
     /// How a receive has ended. It is finished when its sender has been told.
     outcome: Option<Result<Received>>,
     owes_reply: bool,
@@ -102,7 +106,7 @@ struct Folder {
     /// The receives that have no message.
     posted: Index,
     /// The messages that have no receive, each filed under both its keys.
-    early: HashMap<u64, Early>,
+    early: HashMap<Arrival, Early>,
     early_index: Index,
     /// Where the pieces of each announced message go, by its source and send.
     streams: HashMap<(GroupRank, Ticket), Target>,
@@ -127,9 +131,9 @@ pub(crate) struct Mailbox {
     notices: usize,
     /// Receives that have an offer to copy.
     copies: Vec<Ticket>,
-    /// The bytes of unmatched messages, and the number of the last. Those that were put back have lower.
+    /// The bytes of unmatched messages, and the number of the last.
     backlog: usize,
-    arrivals: u64,
+    arrivals: Arrival,
     /// The rank's count of news when its calls were last checked against that.
     news: Option<u32>,
     /// Calls to check against the news, and calls whose clocks need a look.
@@ -157,7 +161,7 @@ impl Mailbox {
             notices: 0,
             copies: Vec::new(),
             backlog: 0,
-            arrivals: 1 << 63,
+            arrivals: 0,
             news: None,
             unchecked: Vec::new(),
             untimed: Vec::new(),
@@ -201,7 +205,7 @@ impl Mailbox {
             }
             Request::Opened(ticket) => self.release_sends(ticket),
             Request::Waiting(ticket, began) => self.count_waiter(ticket, began),
-            Request::PutBack(ticket, group, route, dtype, message) => {
+            Request::PutBack(arrival, group, route, dtype, message) => {
                 let source = GroupRank::new(route.peer.unwrap_or(0));
                 let envelope = Envelope {
                     source,
@@ -210,7 +214,7 @@ impl Mailbox {
                     ..Envelope::new(&group, &route, 0)
                 };
                 self.open_folder(&group);
-                self.arrive(ticket, Early::new(envelope, message), step);
+                self.arrive(arrival, Early::new(envelope, message), step);
             }
             Request::Invite(to, key, invitation) => self.invite(to, key, &invitation),
             Request::Leave(group) => {
@@ -259,6 +263,7 @@ impl Mailbox {
             state: State::Unmatched,
             envelope,
             moved: 0,
+            arrival: 0,
             outcome: None,
             owes_reply: false,
             waiters,

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use super::envelope::{Envelope, What};
 use super::matching::keys_of;
-use super::{Entry, Mailbox, State, Step, Ticket};
+use super::{Arrival, Entry, Mailbox, State, Step, Ticket};
 use crate::collective::memory::{corrupt, unload};
 use crate::collective::op::note;
 use crate::{Error, ErrorKind, Result};
@@ -39,7 +39,7 @@ impl Early {
 #[derive(Clone, Copy)]
 pub(super) enum Target {
     Receive(Ticket),
-    Early(u64),
+    Early(Arrival),
 }
 
 impl Entry {
@@ -56,7 +56,7 @@ impl Entry {
             true => format!(
                 "{source} sent {}[{}] with tag {tag}, but {rank} expects {dtype}[<={}]",
                 message.dtype,
-                message.received().count,
+                message.len / message.dtype.host_bytes(),
                 memory.output / dtype.host_bytes(),
             ),
             false => format!(
@@ -75,7 +75,7 @@ impl Entry {
         }
         self.moved = range.end;
         unload(self.call.memory.operands()?.output(range), piece, len);
-        self.outcome = (self.moved == len).then(|| Ok(self.envelope.received()));
+        self.outcome = (self.moved == len).then(|| Ok(self.envelope.received(self.arrival)));
         Ok(())
     }
 }
@@ -103,11 +103,11 @@ impl Mailbox {
             is_pulled,
         }) = self.take_early(group, number)
         {
-            self.accept(ticket, envelope, &mut payload, is_pulled, step);
+            self.accept(ticket, (number, envelope), &mut payload, is_pulled, step);
         }
     }
 
-    fn take_early(&mut self, group: u64, number: u64) -> Option<Early> {
+    fn take_early(&mut self, group: u64, number: Arrival) -> Option<Early> {
         let folder = self.folders.get_mut(&group)?;
         let early = folder.early.remove(&number)?;
         let Envelope {
@@ -149,21 +149,19 @@ impl Mailbox {
     }
 
     pub(super) fn take_message(&mut self, envelope: Envelope, payload: &mut [u8], step: &mut Step) {
+        self.arrivals += 1;
         match self.take_receive(&envelope, step) {
-            Some(ticket) => self.accept(ticket, envelope, payload, false, step),
-            None => {
-                self.arrivals += 1;
-                self.keep(self.arrivals, Early::new(envelope, payload.to_vec()));
-            }
+            Some(ticket) => self.accept(ticket, (self.arrivals, envelope), payload, false, step),
+            None => self.keep(self.arrivals, Early::new(envelope, payload.to_vec())),
         }
     }
 
-    /// As [`Self::take_message`], for one that is to have `number` among those that wait.
-    pub(super) fn arrive(&mut self, number: u64, mut early: Early, step: &mut Step) {
+    /// As [`Self::take_message`], for one that a receive has given back. It keeps its `number`.
+    pub(super) fn arrive(&mut self, number: Arrival, mut early: Early, step: &mut Step) {
         match self.take_receive(&early.envelope, step) {
             Some(ticket) => self.accept(
                 ticket,
-                early.envelope,
+                (number, early.envelope),
                 &mut early.payload,
                 early.is_pulled,
                 step,
@@ -172,7 +170,7 @@ impl Mailbox {
         }
     }
 
-    fn keep(&mut self, number: u64, early: Early) {
+    fn keep(&mut self, number: Arrival, early: Early) {
         let Envelope {
             what,
             group,
@@ -196,7 +194,7 @@ impl Mailbox {
     }
 
     /// While other receives are unfinished, a sender that matches none must be told by itself.
-    pub(super) fn decline_if_leaving(&mut self, group: u64, number: u64) {
+    pub(super) fn decline_if_leaving(&mut self, group: u64, number: Arrival) {
         let folder = &self.folders[&group];
         let is_waited_for = |early: &Early| early.envelope.what.needs_reply() && !early.is_pulled;
         if let Some(cause) = folder
@@ -215,7 +213,7 @@ impl Mailbox {
     fn accept(
         &mut self,
         ticket: Ticket,
-        message: Envelope,
+        (arrival, message): (Arrival, Envelope),
         payload: &mut [u8],
         is_pulled: bool,
         step: &mut Step,
@@ -223,7 +221,7 @@ impl Mailbox {
         let Some((entry, folder)) = self.find(ticket) else {
             return;
         };
-        (entry.envelope, entry.state) = (message, State::Streaming);
+        (entry.arrival, entry.envelope, entry.state) = (arrival, message, State::Streaming);
         let accepted = match message.what {
             What::Refusal => {
                 let reason = note::decode(payload).context(format_args!(
@@ -313,8 +311,11 @@ impl Mailbox {
                 self.finish(ticket, Err(cause), step);
                 continue;
             }
-            (entry.state, entry.moved, entry.outcome) =
-                (State::Streaming, message.len, Some(Ok(message.received())));
+            (entry.state, entry.moved, entry.outcome) = (
+                State::Streaming,
+                message.len,
+                Some(Ok(message.received(entry.arrival))),
+            );
             self.reply(&message, What::Done, None, ticket);
         }
     }
@@ -337,7 +338,7 @@ impl Mailbox {
         let Some(entry) = self.entries.get_mut(&ticket).filter(is_open) else {
             return false;
         };
-        let (mut envelope, moved) = (entry.envelope, entry.moved);
+        let (arrival, mut envelope, moved) = (entry.arrival, entry.envelope, entry.moved);
         let early = match entry.state {
             State::Unmatched => None,
             State::Offered(address) => Some(Early::new(envelope, address.to_ne_bytes().to_vec())),
@@ -363,7 +364,7 @@ impl Mailbox {
         self.finish(ticket, Err(cause), step);
         early
             .into_iter()
-            .for_each(|early| self.arrive(ticket, early, step));
+            .for_each(|early| self.arrive(arrival, early, step));
         true
     }
 }

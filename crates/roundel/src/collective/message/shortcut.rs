@@ -72,6 +72,6 @@ impl Mailbox {
         unload(operands.output(0..len), payload, len);
         cell.free();
         announce_room(&group.job, pass);
-        Some(message.received())
+        Some(message.received(0))
     }
 }

@@ -78,19 +78,37 @@ impl From<usize> for Route {
 }
 
 /// What a receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 #[non_exhaustive]
 pub struct Received {
     /// The rank that sent the message.
     pub source: usize,
     /// The elements in the message, which are at the start of the memory.
     pub count: usize,
+    /// The message's number among those that have come to its rank, by which it can be put back.
+    pub(crate) arrival: u64,
+}
+
+impl PartialEq for Received {
+    fn eq(&self, other: &Self) -> bool {
+        (self.source, self.count) == (other.source, other.count)
+    }
+}
+
+impl std::fmt::Debug for Received {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Received")
+            .field("source", &self.source)
+            .field("count", &self.count)
+            .finish()
+    }
 }
 
 impl Received {
     pub(crate) const NOTHING: Self = Self {
         source: 0,
         count: 0,
+        arrival: 0,
     };
 }
 

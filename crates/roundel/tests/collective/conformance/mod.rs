@@ -111,6 +111,7 @@ macro_rules! conformance_suite {
         conformance_suite!($world, receives:
             a_receive_that_is_cancelled_or_dropped_takes_no_message
             an_await_that_is_given_up_loses_no_message
+            receives_that_are_dropped_leave_their_messages_in_order
             a_message_survives_any_number_of_receives_that_give_up
             a_receive_with_a_deadline_of_its_own_fails_alone
             the_limit_of_a_receive_counts_only_while_it_is_waited_for

@@ -36,6 +36,26 @@ pub(crate) fn a_receive_that_is_cancelled_or_dropped_takes_no_message(world: &dy
     });
 }
 
+pub(crate) fn receives_that_are_dropped_leave_their_messages_in_order(world: &dyn World) {
+    world.run(2, |comm| {
+        for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2], [0, 2, 1]] {
+            if comm.rank() == 1 {
+                comm.barrier().unwrap();
+                (1..=2).for_each(|value| comm.send(0, &[value]).unwrap());
+                comm.send(Route::rank(0).tag(1), &[0]).unwrap();
+                continue;
+            }
+            let mut ahead = [(); 3].map(|()| Some(comm.start_receive(1, [0])));
+            comm.barrier().unwrap();
+            comm.receive(Route::rank(1).tag(1), &mut [0]).unwrap();
+            order.into_iter().for_each(|index| ahead[index] = None);
+            for expected in [1, 2] {
+                assert_eq!(comm.start_receive(1, [0]).wait().unwrap().0, [expected]);
+            }
+        }
+    });
+}
+
 /// As a timeout of an executor does: it polls, and drops the future some time later.
 pub(crate) fn an_await_that_is_given_up_loses_no_message(world: &dyn World) {
     world.run(2, |comm| {

@@ -126,18 +126,19 @@ fn a_rank_that_gives_up_at_the_end_of_a_join_is_not_waited_for() {
     });
 }
 
-/// Rank 1 is stopped while it folds into rank 0's heap, and will finish that when it wakes.
+/// Rank 2 is stopped while it folds into the others' heaps, and will finish that when it wakes.
 #[test]
 fn a_rank_that_is_stopped_in_the_heap_ends_every_group_and_is_not_waited_for() {
     let play = |part: Part| {
         let comm = part.join();
         let (side, mut data) = (side_channel(&comm), comm.allocate::<f32>(4 << 20).unwrap());
+        let mut old = comm.allocate::<f32>(1 << 16).unwrap();
         let error = std::thread::scope(|scope| {
             if part.rank == 0 {
                 scope.spawn(|| {
                     pause();
                     // An abort would end the side group too.
-                    let past = Route::rank(1).deadline(Instant::now());
+                    let past = Route::rank(2).deadline(Instant::now());
                     comm.send(past, &[0u8; 1 << 16]).unwrap_err();
                 });
             }
@@ -145,11 +146,17 @@ fn a_rank_that_is_stopped_in_the_heap_ends_every_group_and_is_not_waited_for() {
             say("folding");
             std::iter::repeat_with(|| comm.all_reduce(&mut data, Reduce::Sum)).find_map(Result::err)
         });
-        assert_error(&error.unwrap(), Timeout, &[1], "timed out");
+        assert_error(&error.unwrap(), Timeout, &[2], "timed out");
+        if part.rank != 2 {
+            let (survivors, data) = (comm.group(&[0, 1], "").unwrap(), &mut old[..]);
+            data.fill(part.rank as f32 + 1.0);
+            survivors.all_reduce(data, Reduce::Sum).unwrap();
+            assert!(data.iter().all(|&sum| sum == 3.0));
+        }
         match side.allocate::<u8>(1) {
             Ok(_) => say("not caught"),
             Err(error) => {
-                assert_error(&error, Timeout, &[1], "is stuck in the shared heap");
+                assert_error(&error, Timeout, &[2], "is stuck in the shared heap");
                 say("caught");
             }
         }
@@ -157,15 +164,16 @@ fn a_rank_that_is_stopped_in_the_heap_ends_every_group_and_is_not_waited_for() {
     scene(play, |stage| {
         let caught = (0..50).any(|attempt| {
             let stage = stage.with_new_job();
-            let [lender, borrower] = [0, 1].map(|rank| stage.start(rank, 2));
+            let [lender, other, borrower] = [0, 1, 2].map(|rank| stage.start(rank, 3));
             lender.expect("folding");
+            other.expect("folding");
             borrower.expect("folding");
             std::thread::sleep(Duration::from_millis(attempt));
             borrower.stop();
             lender.resume();
             let verdict = lender.hear();
             borrower.wake();
-            finish([lender, borrower]);
+            finish([lender, other, borrower]);
             verdict == "caught"
         });
         assert!(caught);
