@@ -52,10 +52,7 @@ impl Receipt {
             finish(&shared, next, outcome.map(Value::Received));
         });
         let posted = Posted::new(receive, cell.token().clone());
-        let receipt = Self {
-            posted,
-            state,
-        };
+        let receipt = Self { posted, state };
         (cell, receipt)
     }
 

@@ -87,22 +87,31 @@ impl Stream {
         let rounds = holder.0.rounds.as_mut().expect("no call is running");
         blocked.holds_baton = true;
         let mut pass = Pass::new(false);
-        let outcome = Exchange::scoped(rounds, op, operands, |mut exchange| {
-            self.block_on(blocked, || {
-                let mut poll = |pass: &mut Pass| exchange.poll(pass);
-                let outcome = match &mut traced {
-                    Some(traced) => {
-                        traced.poll(group, || algorithm::advance(group, &mut pass, &mut poll))
-                    }
-                    None => algorithm::advance(group, &mut pass, poll),
-                };
-                // An errand may run the user's code, which may need the baton.
-                if outcome.is_none() && !pass.errands.is_empty() {
-                    group.team.host.delegate(&mut pass);
-                }
-                (outcome, false)
-            })
-        });
+        let outcome = Exchange::scoped(
+            rounds,
+            op,
+            operands,
+            #[inline(always)]
+            |mut exchange| {
+                self.block_on(
+                    blocked,
+                    #[inline(always)]
+                    || {
+                        let mut poll = |pass: &mut Pass| exchange.poll(pass);
+                        let outcome = match &mut traced {
+                            Some(traced) => traced
+                                .poll(group, || algorithm::advance(group, &mut pass, &mut poll)),
+                            None => algorithm::advance(group, &mut pass, poll),
+                        };
+                        // An errand may run the user's code, which may need the baton.
+                        if outcome.is_none() && !pass.errands.is_empty() {
+                            group.team.host.delegate(&mut pass);
+                        }
+                        (outcome, false)
+                    },
+                )
+            },
+        );
         let result = match outcome {
             Ok(Outcome::Done) => Ok(()),
             Ok(Outcome::Ended) => Err(algorithm::cause_of_end(group)),
@@ -211,14 +220,6 @@ impl Stream {
     /// has its memory back. `poll` also says whether data is streaming.
     #[inline(always)]
     fn block_on<T>(&self, blocked: Blocked, mut poll: impl FnMut() -> (Option<T>, bool)) -> T {
-        match poll() {
-            (Some(result), _) => result,
-            _ => self.keep_polling(blocked, poll),
-        }
-    }
-
-    #[inline(always)]
-    fn keep_polling<T>(&self, blocked: Blocked, mut poll: impl FnMut() -> (Option<T>, bool)) -> T {
         let (group, team, transfer) = (
             &*self.group,
             &*self.group.team,

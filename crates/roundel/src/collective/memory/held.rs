@@ -7,7 +7,6 @@ use super::operands::{INPUT, Operands};
 use super::team::Team;
 use crate::collective::op::Received;
 use crate::task::Token;
-use crate::wait::sync::Mutex;
 use crate::{Error, Result};
 
 /// Has the memory of a call, and reports its end.
@@ -45,11 +44,9 @@ struct Parts {
 struct Offered(Arc<Host>, u64);
 
 impl Drop for Offered {
-    /// Waits if the receiver is still copying.
     fn drop(&mut self) {
         if let Space::Threads(threads) = &self.0.space {
-            let offer = threads.offers[self.0.rank.index()].lock().remove(&self.1);
-            offer.inspect(|offer| *offer.lock() = None);
+            threads.offers[self.0.rank.index()].take_back(self.1);
         }
     }
 }
@@ -135,12 +132,7 @@ impl Held {
         let Space::Threads(threads) = &team.host.space else {
             return Some(address);
         };
-        let offer = Arc::new(Mutex::new(Some(input)));
-        // Several sends may have the same input.
-        let name = Arc::as_ptr(&offer).addr() as u64;
-        threads.offers[team.host.rank.index()]
-            .lock()
-            .insert(name, offer);
+        let name = threads.offers[team.host.rank.index()].make(input)?;
         self.0.offer = Some(Offered(team.host.clone(), name));
         Some(name)
     }

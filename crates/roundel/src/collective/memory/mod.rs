@@ -15,6 +15,7 @@ mod host;
 mod inbox;
 #[cfg(target_os = "linux")]
 mod mapping;
+mod offers;
 mod operands;
 #[cfg(target_os = "linux")]
 pub(crate) mod processes;

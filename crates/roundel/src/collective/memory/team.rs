@@ -325,26 +325,19 @@ impl Team {
         pass: &mut Pass,
     ) -> Result<()> {
         let (lender, into) = (self.local(lender), Span::of_mut(into));
-        self.borrow(pass, || {
-            let offer = match &self.host.space {
-                Space::Threads(threads) => {
-                    threads.offers[lender.index()].lock().get(&address).cloned()
-                }
-                #[cfg(target_os = "linux")]
-                Space::Processes(_) => Some(Arc::new(Mutex::new(Some(
-                    self.host.resolve(lender, address, into.len)?,
-                )))),
-            };
-            let offer = offer.ok_or_else(|| corrupt("an offer of no memory"))?;
-            let locked = offer.lock();
-            let is_sound = |data: &Span| {
-                data.len == into.len && data.start.addr().abs_diff(into.start.addr()) >= data.len
-            };
-            let data = (locked.filter(is_sound))
-                .ok_or_else(|| corrupt("an offer that does not fit its receive"))?;
-            // SAFETY: a thread cannot take its offer back while that is locked, and the heap of a process
-            // stays mapped. The two are apart, and `into` is borrowed mutably.
+        let copy = |data: Span| {
+            if data.len != into.len || data.start.addr().abs_diff(into.start.addr()) < data.len {
+                return Err(corrupt("an offer that does not fit its receive"));
+            }
+            // SAFETY: a thread cannot take its offer back meanwhile, and the heap of a process stays mapped.
+            // The two are apart, and `into` is borrowed mutably.
             unsafe { self.copy(into, data, Unload::to_output_of(data.len)) }
+        };
+        self.borrow(pass, || match &self.host.space {
+            Space::Threads(threads) => (threads.offers[lender.index()].with(address, copy))
+                .unwrap_or_else(|| Err(corrupt("an offer of no memory"))),
+            #[cfg(target_os = "linux")]
+            Space::Processes(_) => copy(self.host.resolve(lender, address, into.len)?),
         })
     }
 

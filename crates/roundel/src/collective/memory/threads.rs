@@ -1,11 +1,13 @@
 //! Ranks that are threads of one process, and so can all reach each other's memory.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
 
 use super::block::{Backing, Block, Layout};
 use super::corrupt;
 use super::host::{Host, Settings, Space};
+use super::offers::Offers;
 use super::operands::Span;
 use super::slot::ALIGN;
 use crate::collective::op::{JobRank, LocalRank};
@@ -53,15 +55,12 @@ impl Private {
     }
 }
 
-/// The memory of a send, which its receiver locks while it copies. It is taken back by emptying this.
-pub(super) type Offer = Arc<Mutex<Option<Span>>>;
-
 pub(super) struct Threads {
     memory: Zeros,
     /// The blocks that have been made, each with how many ranks have yet to open it.
     unopened: Mutex<HashMap<u64, (Arc<Private>, usize)>>,
     /// For each rank, by address.
-    pub(super) offers: Box<[Mutex<HashMap<u64, Offer>>]>,
+    pub(super) offers: Box<[Offers]>,
 }
 
 impl Host {
@@ -70,7 +69,7 @@ impl Host {
         let threads = Arc::new(Threads {
             memory: Zeros::new(size * Self::rank_bytes(CELL_BYTES))?,
             unopened: Mutex::default(),
-            offers: (0..size).map(|_| Mutex::default()).collect(),
+            offers: (0..size).map(|_| Offers::default()).collect(),
         });
         let (ranks, shares_cores): (Arc<[_]>, _) =
             (JobRank::all(size).collect(), size > usable_cores());

@@ -127,8 +127,12 @@ pub(crate) struct Mailbox {
     entries: HashMap<Ticket, Entry>,
     folders: HashMap<u64, Folder>,
     outboxes: HashMap<JobRank, Outbox>,
+    /// An empty one that has its memory.
+    spare_outbox: Outbox,
     /// How many replies and invitations those hold.
     notices: usize,
+    /// Whether the rank counts as having work in the background for those, so that it is woken.
+    has_backed_up: bool,
     /// Receives that have an offer to copy.
     copies: Vec<Ticket>,
     /// The bytes of unmatched messages, and the number of the last.
@@ -158,7 +162,9 @@ impl Mailbox {
             entries: HashMap::default(),
             folders: HashMap::default(),
             outboxes: HashMap::default(),
+            spare_outbox: Outbox::default(),
             notices: 0,
+            has_backed_up: false,
             copies: Vec::new(),
             backlog: 0,
             arrivals: 0,
@@ -315,19 +321,25 @@ impl Mailbox {
             suspects.extend(troubled.flat_map(|folder| &folder.tickets));
             suspects.sort_unstable();
         }
-        let troubles: Vec<_> = (suspects.drain(..))
-            .filter_map(|ticket| Some((ticket, self.trouble(ticket)?)))
-            .collect();
+        let mut troubles = Vec::new();
+        for &ticket in &suspects {
+            troubles.extend(self.trouble(ticket).map(|it| (ticket, it)));
+        }
+        suspects.clear();
         self.unchecked = suspects;
         self.drain(step);
-        self.copy_offers(step);
+        if !self.copies.is_empty() {
+            self.copy_offers(step);
+        }
         self.flush(step);
         for (ticket, trouble) in troubles {
             self.face(ticket, trouble, step);
         }
         self.keep_time(step);
-        for group in take(&mut self.leaving) {
-            self.say_farewell(group, step);
+        if !self.leaving.is_empty() {
+            for group in take(&mut self.leaving) {
+                self.say_farewell(group, step);
+            }
         }
         step.results.again |= self.news != Some(self.job.host.words().news.load(Acquire));
     }
@@ -338,6 +350,10 @@ impl Mailbox {
             self.open_envelope(cell.words, |len| cell.payload(len), step);
             cell.free();
             freed = true;
+            // A sender may be waiting for a reply, which must not be held up by the next copy.
+            if self.notices != 0 {
+                self.flush(step);
+            }
         }
         self.inbox = Some(inbox);
         if freed {

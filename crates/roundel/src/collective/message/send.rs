@@ -71,7 +71,13 @@ impl Mailbox {
     }
 
     fn outbox_of(&mut self, ticket: Ticket) -> &mut Outbox {
-        self.outboxes.entry(self.peer_of(ticket).1).or_default()
+        self.outbox(self.peer_of(ticket).1)
+    }
+
+    fn outbox(&mut self, to: JobRank) -> &mut Outbox {
+        self.outboxes
+            .entry(to)
+            .or_insert_with(|| take(&mut self.spare_outbox))
     }
 
     /// Lets go the sends that were held back with `ticket`, up to the first whose input is not ready.
@@ -96,25 +102,9 @@ impl Mailbox {
         }
     }
 
-    /// While there are any, the rank counts as having work in the background, so that it is woken.
-    fn count_notice(&mut self, change: isize) {
-        self.notices = self.notices.wrapping_add_signed(change);
-        if self.notices == usize::from(change > 0) {
-            self.job
-                .host
-                .words()
-                .background
-                .fetch_add(change as u32, SeqCst);
-        }
-    }
-
     fn queue_notice(&mut self, to: JobRank, notice: Notice) {
-        self.count_notice(1);
-        self.outboxes
-            .entry(to)
-            .or_default()
-            .notices
-            .push_back(notice);
+        self.notices += 1;
+        self.outbox(to).notices.push_back(notice);
     }
 
     /// Answers `message` with `what`, for `receive`.
@@ -201,29 +191,39 @@ impl Mailbox {
             return;
         }
         let mut outboxes = take(&mut self.outboxes);
-        outboxes.retain(
-            |&to,
-             Outbox {
-                 notices,
-                 unsent,
-                 streams,
-             }| {
-                while notices
-                    .pop_front_if(|notice| self.send_notice(to, notice, step))
-                    .is_some()
-                {}
-                while unsent
-                    .pop_front_if(|&mut ticket| self.send_first(ticket, step))
-                    .is_some()
-                {}
-                while streams
-                    .pop_front_if(|&mut ticket| self.send_rest(ticket, step))
-                    .is_some()
-                {}
-                notices.len() + unsent.len() + streams.len() != 0
-            },
-        );
+        outboxes.retain(|&to, outbox| {
+            let Outbox {
+                notices,
+                unsent,
+                streams,
+            } = outbox;
+            while notices
+                .pop_front_if(|notice| self.send_notice(to, notice, step))
+                .is_some()
+            {}
+            while unsent
+                .pop_front_if(|&mut ticket| self.send_first(ticket, step))
+                .is_some()
+            {}
+            while streams
+                .pop_front_if(|&mut ticket| self.send_rest(ticket, step))
+                .is_some()
+            {}
+            let is_empty = notices.len() + unsent.len() + streams.len() == 0;
+            if is_empty {
+                std::mem::swap(outbox, &mut self.spare_outbox);
+            }
+            !is_empty
+        });
         self.outboxes = outboxes;
+        // Other ranks read this word all the time, so it changes only if a notice has had to wait.
+        if self.has_backed_up != (self.notices != 0) {
+            self.has_backed_up ^= true;
+            let change = if self.has_backed_up { 1 } else { u32::MAX };
+            self.job.host.words().background.fetch_add(change, SeqCst);
+            // Room may have been announced just before.
+            step.results.again |= self.has_backed_up;
+        }
     }
 
     // Each of these returns whether it is done with what it was given.
@@ -256,7 +256,7 @@ impl Mailbox {
             return false;
         }
         folder.into_iter().for_each(|folder| folder.unanswered -= 1);
-        self.count_notice(-1);
+        self.notices -= 1;
         if let Some((entry, _)) = self.find(*receive) {
             entry.owes_reply = false;
             self.finish_if_ended(*receive, step);

@@ -55,6 +55,10 @@ impl Mailbox {
         {
             return None;
         }
+        // A long message takes the ordinary way, which is best begun while the sender is beginning too.
+        if memory.output > group.team.host.cell_bytes {
+            return None;
+        }
         // It only spins, as other threads' sends and receives on this rank wait meanwhile.
         let inbox = self.inbox.as_mut()?;
         (Wait::new(None).crowded(group.team.host.shares_cores))
