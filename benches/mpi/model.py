@@ -7,9 +7,10 @@ import plot
 from compare import print_table
 
 RANKS_ON_A_HOST = 64
-# As in crates/roundel/src/collective/call/across.
+# As in crates/roundel/src/collective/algorithm.
 RADIX = 8
-MOST_SMALL_BYTES = 128 << 10
+MOST_WHOLE_BYTES = 128 << 10
+LEAST_PER_RAIL = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,26 @@ def dot(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 def agreement_packets(hosts: int) -> int:
-    known, packets = 1, 0
-    while known < hosts:
-        packets += len(range(known, min(hosts, known * RADIX), known))
-        known *= RADIX
+    """One to each other part of a host's node, at every level of the tree."""
+    packets = 0
+    while hosts > 1:
+        longest = 1
+        while longest * RADIX < hosts:
+            longest *= RADIX
+        parts = -(-hosts // longest)
+        packets, hosts = packets + parts - 1, hosts // parts
     return packets
 
 
 def predict(network: Line, local: Line, hosts: int, size: int) -> float:
-    packets, copies = agreement_packets(hosts), float(hosts - 1)
-    if size * max(hosts - 1, RANKS_ON_A_HOST // 2) > MOST_SMALL_BYTES:
-        packets, copies = packets + 2 * (hosts - 1), 2 * (hosts - 1) / hosts
+    opening = agreement_packets(hosts)
+    rails = max(1, min(size // LEAST_PER_RAIL, RANKS_ON_A_HOST))
+    if size * max(opening, RANKS_ON_A_HOST // 2) <= MOST_WHOLE_BYTES:
+        packets, copies = opening, float(opening)
+    elif hosts == 2 or size / rails * opening <= MOST_WHOLE_BYTES:
+        packets, copies = 2 * opening, float(opening)
+    else:
+        packets, copies = 3 * opening, 2 * (hosts - 1) / hosts
     return local.at(size) + packets * network.fixed + copies * size * network.per_byte
 
 

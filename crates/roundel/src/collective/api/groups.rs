@@ -112,9 +112,12 @@ impl Communicator {
         let (members, sorted) = check_members(members, parent)?;
         let key = key_of(&sorted, name.as_bytes(), [0; 2]);
         let _making = engine.begin_making(key).ok_or_else(|| {
-let message = format!("another thread is making a group of the same ranks named {name:.80?}: give each a name of its own");
-Error::new(ErrorKind::InvalidState, message)
-})?;
+            let message = format!(
+                "another thread is making a group of the same ranks named {name:.80?}: \
+                 give each a name of its own"
+            );
+            Error::new(ErrorKind::InvalidState, message)
+        })?;
         // The order is compared in a group that does not depend on it.
         let mut op = Op::new(Kind::Group, None, None);
         if members != sorted {

@@ -193,20 +193,48 @@ pub(crate) fn an_abort_reaches_a_group_that_is_being_made(world: &dyn World) {
 
 pub(crate) fn messages_name_the_ranks_of_the_job(world: &dyn World) {
     world.run(4, |comm| {
-let (column, rank) = (comm.split(Some(comm.rank() as u32 % 2), 0).unwrap().unwrap(), comm.rank());
-let [first, second] = [rank % 2, rank % 2 + 2];
-let error = column.broadcast(&mut vec![0u8; 1 + rank / 2], 0).unwrap_err();
-assert_error(&error, Mismatch, &[0, 1], &format!("; rank {second} asked for"));
-let error = column.broadcast(&mut [0u8], rank / 2 * 5).unwrap_err();
-assert_error(&error, InvalidArgument, &[1], &format!("rank {second} cannot take part in broadcast"));
-if rank == first {
-let error = column.receive(roundel::collective::Route::rank(1).deadline(soon()), &mut [0]).unwrap_err();
-let text = format!("receive from rank {second} with tag 0 on rank {first}, in the group of ranks {first}, {second},");
-assert_error(&error, Timeout, &[1], &text);
-}
-comm.barrier().unwrap();
-if rank == first {
-assert_error(&column.barrier().unwrap_err(), Abandoned, &[1], &format!("rank {second} has left"));
-}
-});
+        let (column, rank) = (
+            comm.split(Some(comm.rank() as u32 % 2), 0)
+                .unwrap()
+                .unwrap(),
+            comm.rank(),
+        );
+        let [first, second] = [rank % 2, rank % 2 + 2];
+        let error = column
+            .broadcast(&mut vec![0u8; 1 + rank / 2], 0)
+            .unwrap_err();
+        assert_error(
+            &error,
+            Mismatch,
+            &[0, 1],
+            &format!("; rank {second} asked for"),
+        );
+        let error = column.broadcast(&mut [0u8], rank / 2 * 5).unwrap_err();
+        assert_error(
+            &error,
+            InvalidArgument,
+            &[1],
+            &format!("rank {second} cannot take part in broadcast"),
+        );
+        if rank == first {
+            let error = column
+                .receive(
+                    roundel::collective::Route::rank(1).deadline(soon()),
+                    &mut [0],
+                )
+                .unwrap_err();
+            let group = format!("in the group of ranks {first}, {second},");
+            let text = format!("receive from rank {second} with tag 0 on rank {first}, {group}");
+            assert_error(&error, Timeout, &[1], &text);
+        }
+        comm.barrier().unwrap();
+        if rank == first {
+            assert_error(
+                &column.barrier().unwrap_err(),
+                Abandoned,
+                &[1],
+                &format!("rank {second} has left"),
+            );
+        }
+    });
 }
