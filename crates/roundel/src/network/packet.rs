@@ -93,6 +93,11 @@ pub struct Room {
 impl Room {
     pub(crate) fn new(len: usize) -> Self {
         assert!(len <= MAX_BYTES, "no packet has {len} bytes");
+        Self::scratch(len)
+    }
+
+    /// Memory of any length for other uses. The allocator would give fresh pages each time.
+    pub(crate) fn scratch(len: usize) -> Self {
         let payload = len.saturating_sub(HEAD_BYTES);
         if payload <= POOLED_ABOVE {
             let memory = vec![0; len];
@@ -106,6 +111,17 @@ impl Room {
         drop(pool);
         let memory = used.unwrap_or_else(|| vec![0; size]);
         Self { memory, len }
+    }
+
+    /// Scratch memory with `parts` one after another.
+    pub(crate) fn joining<'a>(parts: impl IntoIterator<Item = &'a [u8], IntoIter: Clone>) -> Self {
+        let parts = parts.into_iter();
+        let mut room = Self::scratch(parts.clone().map(<[u8]>::len).sum());
+        parts.fold(0, |at, part| {
+            room[at..][..part.len()].copy_from_slice(part);
+            at + part.len()
+        });
+        room
     }
 
     pub(crate) fn holding(payload: &[u8]) -> Self {

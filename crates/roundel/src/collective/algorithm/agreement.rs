@@ -15,7 +15,7 @@ use crate::Result;
 use crate::collective::group::Group;
 use crate::collective::memory::Operands;
 use crate::collective::op::{Blocks, GroupRank, Header, Kind, Plan};
-use crate::network::garbled;
+use crate::network::{Room, garbled};
 use crate::tensor::Partial;
 
 /// The most that a leader may send, or have to fold or pass on, if every host needs all of it.
@@ -87,13 +87,18 @@ impl<'a> Small<'a> {
         self.blocks * self.stride * usize::from(self.root.is_none_or(|root| root == rank))
     }
 
-    fn record(&self, group: &Group, operands: &Operands) -> Vec<u8> {
-        let mut record = vec![0; self.record_bytes(group.rank)];
+    fn record(&self, group: &Group, operands: &Operands) -> Room {
+        let mut record = Room::scratch(self.record_bytes(group.rank));
         for (block, into) in record.chunks_mut(self.stride.max(1)).enumerate() {
             let from = operands.input(self.plan.sends.of(block));
+            let (into, padding) = into.split_at_mut(
+                self.partial
+                    .map_or(from.len(), |it| it.wide_bytes(from.len())),
+            );
+            padding.fill(0);
             match self.partial {
-                Some(partial) => partial.widen(from, &mut into[..partial.wide_bytes(from.len())]),
-                None => into[..from.len()].copy_from_slice(from),
+                Some(partial) => partial.widen(from, into),
+                None => into.copy_from_slice(from),
             }
         }
         record
@@ -159,10 +164,10 @@ impl Rank<'_> {
         operands: &mut Operands<'_>,
     ) -> Result<Option<Header>> {
         let (group, place) = (self.group, self.place());
-        let record = small.map_or(Vec::new(), |small| small.record(group, operands));
+        let record = small.map_or(Room::scratch(0), |small| small.record(group, operands));
         let (plan, len) =
             small.map_or((Plan::nothing(), 0), |small| small.collection(group, place));
-        let mut data = vec![0; STATEMENT + len * usize::from(self.leads())];
+        let mut data = Room::scratch(STATEMENT + len * usize::from(self.leads()));
         let here = self
             .try_exchange(
                 self.header,
@@ -178,7 +183,7 @@ impl Rank<'_> {
                     .merge_hosts(here, data, small.and_then(|small| small.partial))
                     .await?
             }
-            false => data.resize(STATEMENT + total, 0),
+            false => data = Room::scratch(STATEMENT + total),
         }
         let (Some(header), result) = (agreed, &mut data[STATEMENT..]) else {
             if here.is_some() {
@@ -212,18 +217,19 @@ impl Rank<'_> {
     pub(super) async fn dissent(&mut self) -> Result<()> {
         self.post_note(&[]).await?;
         if self.leads() {
-            self.merge_hosts(None, vec![0; STATEMENT], None).await?;
+            self.merge_hosts(None, Room::scratch(STATEMENT), None)
+                .await?;
         }
         Ok(())
     }
 
     /// Has every leader end with what `merge` makes of the values of all, in the order of their hosts.
     /// That is also told whether it is making the last.
-    pub(super) async fn double(
+    pub(super) async fn double<T: std::ops::Deref<Target = [u8]>>(
         &self,
-        mut own: Vec<u8>,
-        mut merge: impl FnMut(&[&[u8]], bool) -> Result<Vec<u8>>,
-    ) -> Result<Vec<u8>> {
+        mut own: T,
+        mut merge: impl FnMut(&[&[u8]], bool) -> Result<T>,
+    ) -> Result<T> {
         let (placement, here) = (&self.group.placement, self.group.here());
         let levels = levels(placement.hosts(), here);
         for (number, level) in levels.iter().enumerate() {
@@ -245,9 +251,9 @@ impl Rank<'_> {
     async fn merge_hosts(
         &self,
         here: Option<Header>,
-        mut data: Vec<u8>,
+        mut data: Room,
         partial: Option<Partial>,
-    ) -> Result<(Option<Header>, Vec<u8>)> {
+    ) -> Result<(Option<Header>, Room)> {
         let state = |header: Option<Header>, data: &mut [u8]| {
             let statement = Statement {
                 header: header.unwrap_or_default(),
@@ -267,32 +273,28 @@ impl Rank<'_> {
                 .map(|value| read(value))
                 .reduce(|one, other| one?.merge(other?))
                 .flatten();
-            let (mut merged, len) = (vec![0; STATEMENT], parts[0].len());
-            state(agreed, &mut merged);
-            match (agreed, partial) {
-                (None, _) => {}
+            let len = parts[0].len();
+            let mut merged = match (agreed, partial) {
+                (None, _) => Room::scratch(STATEMENT),
                 (_, None) if parts.iter().map(|part| part.len()).sum::<usize>() <= MOST_BYTES => {
-                    parts.iter().for_each(|part| merged.extend_from_slice(part))
+                    Room::joining([&values[0][..STATEMENT]].into_iter().chain(parts))
                 }
                 (_, Some(partial)) if parts.iter().all(|part| part.len() == len) => {
-                    merged.resize(
-                        STATEMENT
-                            + if is_last {
-                                partial.narrow_bytes(len)
-                            } else {
-                                len
-                            },
-                        0,
-                    );
-                    let fold = if is_last {
-                        Partial::finish
+                    let len = if is_last {
+                        partial.narrow_bytes(len)
                     } else {
-                        Partial::combine
+                        len
                     };
-                    fold(partial, &parts, &mut merged[STATEMENT..]);
+                    let mut merged = Room::scratch(STATEMENT + len);
+                    match is_last {
+                        true => partial.finish(&parts, &mut merged[STATEMENT..]),
+                        false => partial.combine(&parts, &mut merged[STATEMENT..]),
+                    }
+                    merged
                 }
                 _ => return Err(garbled("data of the wrong length")),
-            }
+            };
+            state(agreed, &mut merged);
             Ok(merged)
         };
         state(here, &mut data);

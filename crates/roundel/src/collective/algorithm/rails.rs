@@ -18,7 +18,7 @@ use crate::Result;
 use crate::collective::group::Group;
 use crate::collective::memory::Operands;
 use crate::collective::op::{Blocks, GroupRank, Kind, Plan, piece};
-use crate::network::MAX_PAYLOAD;
+use crate::network::{MAX_PAYLOAD, Room};
 use crate::tensor::Partial;
 
 /// A rail with less than this costs more in packets than it saves.
@@ -60,7 +60,7 @@ struct Load {
     vector: Vector,
     /// The elements in `bytes`.
     holds: Range<usize>,
-    bytes: Vec<u8>,
+    bytes: Room,
     /// That whose packets have been sent, and not received.
     hop: Option<Hop>,
 }
@@ -202,7 +202,7 @@ impl<'a> Rails<'a> {
             rail,
             holds: 0..vector.len,
             vector,
-            bytes: Vec::new(),
+            bytes: Room::scratch(0),
             hop: None,
         }
     }
@@ -223,22 +223,6 @@ impl Load {
     }
 }
 
-/// Memory to use again, as the allocator would give fresh pages each time.
-#[derive(Default)]
-struct Spares(Vec<Vec<u8>>);
-
-impl Spares {
-    fn take(&mut self, len: usize) -> Vec<u8> {
-        let mut bytes = self.0.pop().unwrap_or_default();
-        bytes.resize(len, 0);
-        bytes
-    }
-
-    fn put(&mut self, bytes: Vec<u8>) {
-        self.0.extend((bytes.capacity() != 0).then_some(bytes));
-    }
-}
-
 impl Rank<'_> {
     pub(super) async fn rails(
         &mut self,
@@ -249,19 +233,15 @@ impl Rank<'_> {
         let rails = Rails::new(self.group, plan, partial, self.op.root);
         let (steps, hops) = (rails.steps(), rails.schedule.hops());
         // The pieces that are under way, newest first, each with its step.
-        let (mut flying, mut spares) = (VecDeque::<(usize, Vec<Load>)>::new(), Spares::default());
+        let mut flying = VecDeque::<(usize, Vec<Load>)>::new();
         for now in 0..steps + hops {
             if now < steps {
-                flying.push_front((
-                    now,
-                    self.begin_piece(&rails, now, operands, &mut spares).await?,
-                ));
+                flying.push_front((now, self.begin_piece(&rails, now, operands).await?));
             }
             for (step, loads) in &mut flying {
                 for load in loads {
                     if let Some(hop) = load.hop.take() {
-                        self.end_hop(&rails, now - *step - 1, hop, load, &mut spares)
-                            .await?;
+                        self.end_hop(&rails, now - *step - 1, hop, load).await?;
                     }
                     if now - *step < hops {
                         self.begin_hop(&rails, now - *step, load).await?;
@@ -269,8 +249,7 @@ impl Rank<'_> {
                 }
             }
             if let Some((step, loads)) = flying.pop_back_if(|(step, _)| now - *step == hops) {
-                self.end_piece(&rails, step, loads, operands, &mut spares)
-                    .await?;
+                self.end_piece(&rails, step, loads, operands).await?;
             }
         }
         Ok(())
@@ -282,18 +261,13 @@ impl Rank<'_> {
         rails: &Rails<'_>,
         step: usize,
         operands: &mut Operands<'_>,
-        spares: &mut Spares,
     ) -> Result<Vec<Load>> {
         let (group, place) = (self.group, self.place());
         let mut loads: Vec<_> = rails
             .of(group.rank)
             .map(|rail| rails.load(step, rail))
             .collect();
-        let mut copy = |bytes: &[u8]| {
-            let mut copy = spares.take(bytes.len());
-            copy.copy_from_slice(bytes);
-            copy
-        };
+        let copy = |bytes: &[u8]| Room::joining([bytes]);
         let Some(partial) = rails.partial else {
             if let Some(root) = self
                 .op
@@ -340,7 +314,7 @@ impl Rank<'_> {
             .collect();
         // The input is used where it lies, if it is in order and in the type that is folded.
         let is_packed = rails.has_blocks || partial.widens() || place.1 == 1;
-        let mut own = spares.take(if is_packed { lens.iter().sum() } else { 0 });
+        let mut own = Room::scratch(if is_packed { lens.iter().sum() } else { 0 });
         let mut rest = &mut own[..];
         for part in (0..rails.count)
             .filter(|_| is_packed)
@@ -353,7 +327,7 @@ impl Rank<'_> {
         }
         if place.1 > 1 {
             let (len, longest) = (lens[place.0], lens.iter().copied().max().unwrap_or(0));
-            let packed = std::mem::replace(&mut own, spares.take(len));
+            let packed = std::mem::replace(&mut own, Room::scratch(len));
             let input = if is_packed {
                 &packed
             } else {
@@ -371,13 +345,17 @@ impl Rank<'_> {
                 Operands::apart(input, &mut own),
             )
             .await?;
-            spares.put(packed);
         }
-        for load in loads.iter_mut().skip(1).rev() {
-            load.bytes = own.split_off(own.len() - rails.wide(load.vector.len * rails.width));
+        if let [only] = &mut loads[..] {
+            only.bytes = own;
+            return Ok(loads);
         }
-        if let Some(first) = loads.first_mut() {
-            first.bytes = own;
+        let mut rest = &own[..];
+        for load in &mut loads {
+            load.bytes = copy(
+                rest.split_off(..rails.wide(load.vector.len * rails.width))
+                    .expect("it was counted"),
+            );
         }
         Ok(loads)
     }
@@ -402,7 +380,6 @@ impl Rank<'_> {
         number: usize,
         hop: Hop,
         load: &mut Load,
-        spares: &mut Spares,
     ) -> Result<()> {
         let (before, after) = (rails.width_before(number), rails.width_before(number + 1));
         let mut packets = Vec::new();
@@ -420,7 +397,7 @@ impl Rank<'_> {
         } else {
             hop.holds
         };
-        let (mut bytes, mut at) = (spares.take(holds.len() * after), holds.start);
+        let (mut bytes, mut at) = (Room::scratch(holds.len() * after), holds.start);
         while at < holds.end {
             let legs = || {
                 (hop.receives.iter().zip(&packets)).filter(|((_, range), _)| range.contains(&at))
@@ -448,8 +425,7 @@ impl Rank<'_> {
             }
             at = end;
         }
-        spares.put(std::mem::replace(&mut load.bytes, bytes));
-        load.holds = holds;
+        (load.bytes, load.holds) = (bytes, holds);
         Ok(())
     }
 
@@ -460,12 +436,12 @@ impl Rank<'_> {
         step: usize,
         loads: Vec<Load>,
         operands: &mut Operands<'_>,
-        spares: &mut Spares,
     ) -> Result<()> {
         let (group, place, plan) = (self.group, self.place(), rails.plan);
-        let mut loads = loads.into_iter().map(|load| load.bytes);
-        let mut own = loads.next().unwrap_or_default();
-        loads.for_each(|more| own.extend(more));
+        let own = match <[Load; 1]>::try_from(loads) {
+            Ok([only]) => only.bytes,
+            Err(loads) => Room::joining(loads.iter().map(|load| &load.bytes[..])),
+        };
         let root = self
             .op
             .root
@@ -475,7 +451,6 @@ impl Rank<'_> {
                 operands
                     .output(piece(plan.receives.of(0), rails.piece_bytes, step))
                     .copy_from_slice(&own);
-                spares.put(own);
                 return Ok(());
             }
             (Kind::Broadcast, Some(Some(_))) | (Kind::Reduce, Some(None)) => return Ok(()),
@@ -483,7 +458,7 @@ impl Rank<'_> {
             _ => (Kind::AllGather, None),
         };
         let lens = rails.lens(step);
-        let mut packed = spares.take(if rails.has_blocks {
+        let mut packed = Room::scratch(if rails.has_blocks {
             lens.iter().sum()
         } else {
             0
@@ -518,8 +493,6 @@ impl Rank<'_> {
             let from = rest.split_off(..part.len()).expect("it was counted");
             operands.output(part).copy_from_slice(from);
         }
-        spares.put(own);
-        spares.put(packed);
         Ok(())
     }
 }
