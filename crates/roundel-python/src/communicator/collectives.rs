@@ -390,7 +390,7 @@ impl Collectives {
         let dtype = array.shape().dtype();
         let mut data = Operand::new(py, array, false)?;
         if self.backlog.is_some() {
-            let (cell, receipt) = py.detach(|| Receipt::post(&self.comm, from, dtype, data));
+            let (cell, receipt) = py.detach(|| Receipt::post(&self.comm, from, data));
             return self.hand_out(py, Cell::of_receive(cell, receipt));
         }
         let received = blocking(py, || {

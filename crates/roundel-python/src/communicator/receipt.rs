@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use roundel::__private::prelude::*;
 use roundel::collective::{Received, Route};
 use roundel::task::{AsyncCell, Resolver};
-use roundel::{Communicator, DType, Error, ErrorKind, Result};
+use roundel::{Communicator, Error, ErrorKind, Result};
 
 use super::operand::Operand;
 use crate::cell::Value;
@@ -33,11 +33,10 @@ fn withdrawn() -> Error {
 }
 
 impl Receipt {
-    /// Starts a receive of `dtype`. This may do some of the work, so it should not hold the GIL.
+    /// Starts a receive. This may do some of the work, so it should not hold the GIL.
     pub(super) fn post(
         comm: &Communicator,
         from: Route,
-        dtype: DType,
         data: Operand,
     ) -> (AsyncCell<Value>, Self) {
         let (resolver, cell) = AsyncCell::pending();
