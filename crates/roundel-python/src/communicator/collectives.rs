@@ -387,7 +387,6 @@ impl Collectives {
             &array,
             timeout,
         )?;
-        let dtype = array.shape().dtype();
         let mut data = Operand::new(py, array, false)?;
         if self.backlog.is_some() {
             let (cell, receipt) = py.detach(|| Receipt::post(&self.comm, from, data));
