@@ -148,7 +148,11 @@ impl Cell {
 
     /// Whether the cell has its value or its error.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.token(py)?.is_resolved())
+        let is_done = self.token(py)?.is_resolved();
+        self.receipt()
+            .filter(|_| is_done)
+            .inspect(|it| it.note_seen());
+        Ok(is_done)
     }
 
     /// Waits for the value, or raises the error. A timeout leaves the cell as it was.
@@ -188,6 +192,7 @@ impl Cell {
     #[pyo3(signature = (callback, /))]
     fn add_done_callback(this: &Bound<'_, Self>, callback: Py<PyAny>) -> PyResult<()> {
         let cell = this.clone().unbind();
+        this.get().receipt().inspect(|it| it.note_seen());
         this.get().token(this.py())?.on_ready(|_| {
             // It is skipped only if the interpreter is exiting, and then there is nobody to tell.
             let _ = lifecycle::enter(|py| {
@@ -250,9 +255,9 @@ pub(crate) struct AwaitedReceive {
 #[pymethods]
 impl AwaitedReceive {
     /// Leaves the message to the next receive, unless somebody has asked the cell for it.
-    fn give_back(&self, py: Python<'_>) {
+    fn withdraw(&self, py: Python<'_>) {
         if let Some(receipt) = self.cell.get().receipt() {
-            receipt.give_back(py);
+            receipt.withdraw(py);
         }
     }
 

@@ -1,5 +1,7 @@
 //! A started receive, which lasts only as long as the Python object that stands for it.
 
+use std::time::{Duration, Instant};
+
 use pyo3::prelude::*;
 use roundel::__private::PostedReceive;
 use roundel::collective::Received;
@@ -28,6 +30,13 @@ impl Posted {
     /// Returns whether that was in time.
     pub(crate) fn cancel(&self, py: Python<'_>) -> bool {
         (self.unfinished()).is_some_and(|receive| py.detach(|| receive.cancel()))
+    }
+
+    /// For a receive that could not be cancelled. The limit is far longer than that ever takes.
+    pub(crate) fn await_end(&self) {
+        if let Some((_, end)) = self.0.here() {
+            _ = end.wait_until(Instant::now() + Duration::from_secs(10));
+        }
     }
 
     /// Gives the message that this `got`, at the start of `data`, its place again.

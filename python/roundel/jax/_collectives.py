@@ -87,7 +87,7 @@ def all_gather(
 
     def gather(call: _Call, leaf: Array) -> Array:
         at = _axis(axis, leaf.ndim + (not tiled))
-        stacked = jnp.moveaxis(call(leaf), 0, at)
+        stacked = jnp.moveaxis(_along(call, at)(leaf), 0, at)
         return lax.collapse(stacked, at, at + 2) if tiled else stacked
 
     return _map(gather, call, x)
@@ -122,7 +122,7 @@ def reduce_scatter(
             leaf = leaf.reshape(
                 *leaf.shape[:at], call.size, length // call.size, *leaf.shape[at + 1 :]
             )
-        return call(jnp.moveaxis(leaf, at, 0))
+        return _along(call, at)(jnp.moveaxis(leaf, at, 0))
 
     return _map(scatter, call, x)
 
@@ -152,6 +152,13 @@ def _map(function: Callable[[_Call, Array], Array], call: _Call, tree: Tree) -> 
     results = map(apply, arrays, _labels.of_leaves(tree))
     result: Tree = jax.tree.unflatten(structure, results)
     return result
+
+
+def _along(call: _Call, axis: int) -> _Call:
+    """Ranks must agree on the axis too. Calls outside JAX use the first."""
+    if axis == 0:
+        return call
+    return dataclasses.replace(call, label=f"axis {axis} of {call.label or 'an array'}")
 
 
 def _axis(axis: int, rank: int) -> int:

@@ -1,6 +1,7 @@
 """Sends and receives, and the ways in which a receive is given up."""
 
 import asyncio
+import gc
 import time
 
 import numpy as np
@@ -105,6 +106,44 @@ def test_an_await_that_times_out_takes_no_message(pair):
 
     asyncio.run(main())
     assert [next_number(mine), next_number(mine)] == [1, 2]
+
+
+def test_a_dropped_cell_keeps_only_a_message_that_it_has_reported(pair):
+    mine, other = pair
+    for number in (1, 2):
+        other.send(number, 0)
+    mine.background.receive(np.zeros(1, int), 1)
+    assert next_number(mine) == 1
+    until(mine.background.receive(np.zeros(1, int), 1).done)
+    other.send(3, 0)
+    assert next_number(mine) == 3
+
+
+def test_an_await_that_is_given_no_time_takes_no_message(pair):
+    mine, other = pair
+    other.send(1, 0)
+
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(mine.background.receive(np.zeros(1, int), 1), 0)
+
+    asyncio.run(main())
+    gc.collect()
+    assert next_number(mine) == 1
+
+
+def test_cancelling_a_task_withdraws_its_receive_before_the_task_runs(pair):
+    mine, other = pair
+
+    async def main():
+        task = asyncio.ensure_future(mine.background.receive(np.zeros(1, int), 1))
+        await asyncio.sleep(0)
+        task.cancel()
+        other.send(1, 0)
+        other.send(2, 0)
+        assert [next_number(mine), next_number(mine)] == [1, 2]
+
+    asyncio.run(main())
 
 
 def test_a_shielded_receive_goes_on(pair):

@@ -126,6 +126,16 @@ def test_a_flat_array_matches_any_shape_both_ways(call):
     assert flat().tolist() == [1 if call is tiled_scatter else 2] * 12
 
 
+@pytest.mark.parametrize("call", [rjax.all_gather, rjax.reduce_scatter])
+def test_other_axes_disagree(call):
+    def along_own_axis(x, comm):
+        return call(x, comm, axis=comm.rank, tiled=True)
+
+    for result in on_two_ranks(along_own_axis, np.ones((2, 2)), np.ones((2, 2))):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="disagree.*axis 1"):
+            result()
+
+
 def test_batches_of_other_shapes_disagree():
     def batched(x, comm):
         return jax.vmap(lambda row: rjax.all_reduce(row, comm))(x)

@@ -1,5 +1,7 @@
 //! A receive in the background, whose message is either claimed or given back, and never both.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
@@ -26,6 +28,18 @@ enum State {
 pub(crate) struct Receipt {
     posted: Posted,
     state: Arc<Mutex<State>>,
+    /// Whether the caller may know that the message has come, without having claimed it.
+    may_be_seen: AtomicBool,
+}
+
+impl Drop for Receipt {
+    /// A message that nobody knows of goes to the next receive.
+    fn drop(&mut self) {
+        if *self.may_be_seen.get_mut() {
+            return;
+        }
+        Python::try_attach(|py| self.withdraw(py));
+    }
 }
 
 fn withdrawn() -> Error {
@@ -51,8 +65,16 @@ impl Receipt {
             finish(&shared, next, outcome.map(Value::Received));
         });
         let posted = Posted::new(receive, cell.token().clone());
-        let receipt = Self { posted, state };
+        let receipt = Self {
+            posted,
+            state,
+            may_be_seen: false.into(),
+        };
         (cell, receipt)
+    }
+
+    pub(crate) fn note_seen(&self) {
+        self.may_be_seen.store(true, Relaxed);
     }
 
     pub(crate) fn waiting(&self) -> Option<Waiting> {
@@ -82,8 +104,12 @@ impl Receipt {
         self.check()
     }
 
-    /// Leaves a message that nobody has claimed to the next receive.
-    pub(crate) fn give_back(&self, py: Python<'_>) {
+    /// Cancels the receive, or leaves a message that nobody has claimed to the next.
+    pub(crate) fn withdraw(&self, py: Python<'_>) {
+        if !self.cancel(py) {
+            // It has ended, and some thread may be about to say so.
+            py.detach(|| self.posted.await_end());
+        }
         if let Some((data, got)) = self.take_message(State::GivenBack) {
             let data: &[u8] = data.as_ref();
             py.detach(|| self.posted.put_back(got, data));

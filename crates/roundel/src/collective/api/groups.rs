@@ -167,8 +167,50 @@ impl Communicator {
                 .collect();
             (!ranks.is_empty()).then(|| cause.with_ranks(ranks))
         };
-        let made = self.enter(&placement, key, policy, &blamed)?;
-        let group = &*made.stream.group;
+        blamed().map_or(Ok(()), Err)?;
+        // An attempt that failed before this one began is no part of it.
+        self.stream.engine.advance_after(|_, _| ());
+        if let Some(waiting) = job.invitations.lock().get_mut(&key.0) {
+            waiting.retain(Result::is_ok);
+        }
+        (self.enter(&placement, key, policy, &blamed))
+            .and_then(|made| made.meet(op, &blamed).map(|()| made))
+            .map_err(|cause| {
+                self.call_off(&placement, key.0);
+                match cause.kind() {
+                    ErrorKind::Timeout => {
+                        cause.context(format_args!("cannot make the group named {:.80?}", key.1))
+                    }
+                    _ => cause,
+                }
+            })
+    }
+
+    /// Takes back this rank's invitations from those who have not come, so that a later attempt starts afresh.
+    fn call_off(&self, placement: &Placement, key: u64) {
+        let (engine, job) = (&self.stream.engine, &self.stream.group.job);
+        let rank = placement.rank_of(job.rank).expect("it is a member");
+        let host = placement.host_of(rank);
+        let block = (job.host.rank.index() as u64) << 32 | placement.ranks_on(host).len() as u64;
+        for guest in guests(placement, rank) {
+            let block = if placement.host_of(guest) == host {
+                block
+            } else {
+                0
+            };
+            engine.queue_request(Request::Invite(
+                placement.member(guest),
+                key,
+                Ok([0, block]),
+            ));
+        }
+        engine.advance(true);
+    }
+
+    /// Waits until every member has entered this new group.
+    fn meet(&self, op: &Op, blamed: Watch) -> Result<()> {
+        let group = &*self.stream.group;
+        let (job, placement) = (&group.job, &group.placement);
         let never_came =
             |&rank: &GroupRank| job.has_left(group.in_job(rank)) && group.gone(rank) == 0;
         // This looks at every member, so it waits until the barrier has been slow.
@@ -177,13 +219,13 @@ impl Communicator {
             group
                 .peers()
                 .find(never_came)
-                .map(|rank| has_left(&placement, rank))
+                .map(|rank| has_left(placement, rank))
         };
         let watch = || blamed().or_else(|| (began.elapsed() >= WATCH_INTERVAL).then(absent)?);
-        made.stream
+        self.stream
             .run_slowly(op, Operands::apart::<u8>(&[], &mut []), Some(&watch))?;
-        made.settle_in();
-        Ok(made)
+        self.settle_in();
+        Ok(())
     }
 
     /// Says that every member has entered the group.
@@ -251,12 +293,7 @@ impl Communicator {
         });
         if rank == leader {
             let invitation = opened.as_ref().map(|it| it.1).map_err(Error::clone);
-            let below = (host * FAN_OUT + 1..placement.hosts())
-                .take(FAN_OUT)
-                .map(|host| placement.leader(host));
-            below
-                .chain(neighbours[1..].iter().copied())
-                .for_each(|rank| invite(rank, &invitation));
+            guests(placement, rank).for_each(|rank| invite(rank, &invitation));
             engine.advance(true);
         }
         let made = Self::new(Stream::new(engine, opened?.0), Some(&self.family));
@@ -389,6 +426,15 @@ impl Communicator {
         self.run::<u8>(&op, &[], &mut []).inspect_err(call_off)?;
         Ok(made.inspect(Self::settle_in))
     }
+}
+
+/// Those whom `rank` invites, which is nobody unless it leads its host.
+fn guests(placement: &Placement, rank: GroupRank) -> impl Iterator<Item = GroupRank> {
+    let host = placement.host_of(rank);
+    let below = (host * FAN_OUT + 1..placement.hosts()).take(FAN_OUT);
+    (below.map(|host| placement.leader(host)))
+        .chain(placement.ranks_on(host)[1..].iter().copied())
+        .filter(move |_| rank == placement.leader(host))
 }
 
 fn has_left(placement: &Placement, rank: GroupRank) -> Error {

@@ -17,6 +17,9 @@ use crate::wait::sync::Mutex;
 use crate::{Error, Result};
 
 /// What a member needs to enter a new group: its id, and where its block is on the member's host.
+///
+/// An id of zero calls the last invitation off. Its other word has the block's creator in the upper
+/// half, and in the lower the number of its ranks, or zero if the member is on another host.
 pub(crate) type Invitation = Result<[u64; 2]>;
 
 /// How a job's ranks reach those on other hosts.
@@ -234,6 +237,28 @@ impl Job {
             Some(rank) => self.host.words_of(rank).crowded.load(Relaxed) != 0,
             None => (self.messages.lock().crowded.get(&rank)).is_some_and(|report| report & 1 != 0),
         }
+    }
+
+    /// Keeps an invitation to the group that has `key` until the rank makes that.
+    pub(crate) fn take_invitation(&self, key: u64, invitation: Invitation) {
+        let mut invitations = self.invitations.lock();
+        let waiting = invitations.entry(key).or_default();
+        let Ok([0, block]) = invitation else {
+            waiting.push_back(invitation);
+            return self.host.words().signal.notify();
+        };
+        let (creator, ranks) = ((block >> 32) as usize, block as u32 as usize);
+        if let Some(Ok([_, address])) = waiting.pop_back()
+            && creator < self.host.size()
+            && (1..=self.host.size()).contains(&ranks)
+        {
+            // A block is freed once each of its ranks has opened and closed it.
+            drop(
+                self.host
+                    .open_block(LocalRank::new(creator), address, ranks),
+            );
+        }
+        invitations.retain(|_, it| !it.is_empty());
     }
 
     pub(crate) fn set_crowded(&self, crowded: bool) {

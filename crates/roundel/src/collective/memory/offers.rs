@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_place_is_used_again_under_another_name() {
-        let (offers, input) = (Offers::default(), Span::of(&[0; 3]));
+        let (offers, input) = (Offers::default(), Span::of(&[0u8; 3]));
         let names: Vec<_> = std::iter::from_fn(|| offers.make(input)).collect();
         assert_eq!(names.len(), PLACES);
         offers.take_back(names[5]);

@@ -391,13 +391,7 @@ impl Mailbox {
                 0 => bytemuck::try_pod_read_unaligned(payload).map_err(|_| damage()),
                 _ => Err(note::decode_with_ranks(payload)),
             };
-            self.job
-                .invitations
-                .lock()
-                .entry(envelope.group)
-                .or_default()
-                .push_back(invitation);
-            return self.job.host.words().signal.notify();
+            return self.job.take_invitation(envelope.group, invitation);
         }
         let size = match self.folders.get(&envelope.group) {
             Some(folder) => folder.group.size(),

@@ -60,7 +60,7 @@ impl Entry {
                 memory.output / dtype.host_bytes(),
             ),
             false => format!(
-                "the ranks disagree: {source} sent another type with tag {tag} than {rank} expects, by their labels"
+                "the ranks disagree: {source} sent another type or label with tag {tag} than {rank} expects"
             ),
         };
         Err(Error::new(ErrorKind::Mismatch, text)

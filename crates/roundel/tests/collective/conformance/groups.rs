@@ -191,6 +191,32 @@ pub(crate) fn an_abort_reaches_a_group_that_is_being_made(world: &dyn World) {
     }
 }
 
+pub(crate) fn a_failed_attempt_at_a_group_is_no_part_of_the_next(world: &dyn World) {
+    world.run(3, |comm| {
+        let brief = WaitPolicy::default().fail_after(Duration::from_millis(30));
+        let ended = comm.group(&[0, 1, 2], "ended").unwrap();
+        for alone in 0..3 {
+            if comm.rank() == alone {
+                let error = comm.group_with(&[0, 1, 2], "a", brief.clone()).unwrap_err();
+                assert_eq!(error.kind(), Timeout, "{error}");
+            }
+            comm.barrier().unwrap();
+            comm.group(&[0, 1, 2], "a").unwrap().barrier().unwrap();
+        }
+        if comm.rank() == 0 {
+            ended.abort(Error::new(ErrorKind::Cancelled, "stop"));
+        }
+        ended.barrier().unwrap_err();
+        assert_error(
+            &ended.group(&[0, 1, 2], "a").unwrap_err(),
+            ErrorKind::Cancelled,
+            &[0],
+            "stop",
+        );
+        comm.group(&[0, 1, 2], "a").unwrap().barrier().unwrap();
+    });
+}
+
 pub(crate) fn messages_name_the_ranks_of_the_job(world: &dyn World) {
     world.run(4, |comm| {
         let (column, rank) = (

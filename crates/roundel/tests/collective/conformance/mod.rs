@@ -107,6 +107,7 @@ macro_rules! conformance_suite {
             a_member_that_never_comes_is_named
             an_abort_reaches_a_group_that_is_being_made
             messages_name_the_ranks_of_the_job
+            a_failed_attempt_at_a_group_is_no_part_of_the_next
         );
         conformance_suite!($world, receives:
             a_receive_that_is_cancelled_or_dropped_takes_no_message

@@ -53,6 +53,7 @@ pub(crate) fn receives_that_are_dropped_leave_their_messages_in_order(world: &dy
                 assert_eq!(comm.start_receive(1, [0]).wait().unwrap().0, [expected]);
             }
         }
+        comm.barrier().unwrap();
     });
 }
 
