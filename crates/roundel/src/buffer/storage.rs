@@ -275,13 +275,6 @@ impl Storage {
         self.disinherit_if_pinned();
     }
 
-    /// Whether this is the last reference, and the memory is left to nobody.
-    #[cfg(not(roundel_loom))]
-    pub(super) fn is_unwanted(self: &Arc<Self>) -> bool {
-        // A handle names its heir before it lets go, so the count is read first.
-        Arc::strong_count(self) == 1 && self.ending.lock().heir.is_none()
-    }
-
     /// Counts an external reference that comes without the handle, which may have named an heir.
     pub(super) fn pin_late(&self) {
         let ending = self.ending.lock();

@@ -195,12 +195,6 @@ impl Writer {
         }
     }
 
-    /// Whether nothing can ever see what it writes.
-    #[cfg(not(roundel_loom))]
-    pub(crate) fn has_no_reader(&self) -> bool {
-        (self.leaves.as_ref()).is_some_and(|leaves| leaves.storage.is_unwanted())
-    }
-
     pub(super) fn device(&self) -> &Device {
         let leaves = self.leaves.as_ref();
         &leaves.expect("the writer has not ended").device

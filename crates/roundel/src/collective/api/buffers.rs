@@ -69,7 +69,8 @@ impl Communicator {
 
     /// Starts a [receive](Self::receive), and returns a buffer that the message must fill exactly.
     ///
-    /// It counts as waited for from the start. Dropping the buffer before its message has come withdraws it.
+    /// It counts as waited for from the start. It takes its message even if the buffer is dropped, as
+    /// a value that nothing reads must not change what later receives get.
     pub fn receive_buffer(
         &self,
         from: impl Into<Route>,
@@ -253,10 +254,6 @@ impl Owner for Buffers {
             End::InPlace(writer) => Some(writer.token()),
             _ => self.input.as_ref().map(Usage::token),
         }
-    }
-
-    fn is_wanted(&self) -> bool {
-        !matches!(&self.end, End::Received(writer, _) if writer.has_no_reader())
     }
 
     fn open(&mut self) -> Result<Operands<'_>> {

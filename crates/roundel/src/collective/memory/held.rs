@@ -16,11 +16,6 @@ pub(crate) trait Owner: Send {
         None
     }
 
-    /// False once nobody can learn the outcome of a receive.
-    fn is_wanted(&self) -> bool {
-        true
-    }
-
     /// Called at most once. Must not block or unwind.
     fn open(&mut self) -> Result<Operands<'_>>;
 
@@ -95,11 +90,6 @@ impl Held {
     /// What must still resolve before the operands are asked for.
     pub(crate) fn gate(&self) -> Option<&Token> {
         self.0.gate.as_ref().filter(|gate| !gate.is_resolved())
-    }
-
-    /// Memory that has been opened is.
-    pub(crate) fn is_wanted(&self) -> bool {
-        self.0.operands.is_some() || self.0.owner.is_wanted()
     }
 
     fn opened(&mut self) -> Result<&mut Operands<'static>> {

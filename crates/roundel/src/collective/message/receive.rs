@@ -121,36 +121,19 @@ impl Mailbox {
         Some(early)
     }
 
-    /// The oldest receive for `message`. One whose result nobody can read any more is withdrawn.
-    fn take_receive(&mut self, message: &Envelope, step: &mut Step) -> Option<Ticket> {
-        loop {
-            let folder = self.folders.get_mut(&message.group)?;
-            let found = keys_of(message.tag, message.source)
-                .map(|key| Some((folder.posted.lowest(key)?, key)));
-            let (ticket, key) = found.into_iter().flatten().min()?;
-            folder.posted.remove(key, ticket);
-            if !self.withdraw_if_unwanted(ticket, step) {
-                return Some(ticket);
-            }
-        }
-    }
-
-    pub(super) fn withdraw_if_unwanted(&mut self, ticket: Ticket, step: &mut Step) -> bool {
-        let cause = || {
-            Error::new(
-                ErrorKind::Cancelled,
-                "the receive was withdrawn: its buffer was dropped",
-            )
-        };
-        self.entries
-            .get(&ticket)
-            .is_some_and(|it| !it.call.memory.is_wanted())
-            && self.withdraw(ticket, cause(), step)
+    /// The oldest receive for `message`.
+    fn take_receive(&mut self, message: &Envelope) -> Option<Ticket> {
+        let folder = self.folders.get_mut(&message.group)?;
+        let found =
+            keys_of(message.tag, message.source).map(|key| Some((folder.posted.lowest(key)?, key)));
+        let (ticket, key) = found.into_iter().flatten().min()?;
+        folder.posted.remove(key, ticket);
+        Some(ticket)
     }
 
     pub(super) fn take_message(&mut self, envelope: Envelope, payload: &mut [u8], step: &mut Step) {
         self.arrivals += 1;
-        match self.take_receive(&envelope, step) {
+        match self.take_receive(&envelope) {
             Some(ticket) => self.accept(ticket, (self.arrivals, envelope), payload, false, step),
             None => self.keep(self.arrivals, Early::new(envelope, payload.to_vec())),
         }
@@ -158,7 +141,7 @@ impl Mailbox {
 
     /// As [`Self::take_message`], for one that a receive has given back. It keeps its `number`.
     pub(super) fn arrive(&mut self, number: Arrival, mut early: Early, step: &mut Step) {
-        match self.take_receive(&early.envelope, step) {
+        match self.take_receive(&early.envelope) {
             Some(ticket) => self.accept(
                 ticket,
                 (number, early.envelope),

@@ -124,9 +124,6 @@ impl Mailbox {
 
     /// Warns or fails when that is due, and sets the call's timer.
     fn inspect(&mut self, ticket: Ticket, now: Instant, step: &mut Step) {
-        if self.withdraw_if_unwanted(ticket, step) {
-            return;
-        }
         let Some((entry, folder)) = self.find(ticket) else {
             return;
         };

@@ -244,17 +244,18 @@ pub(crate) fn buffers_of_other_shapes_disagree(world: &dyn World) {
     });
 }
 
-pub(crate) fn a_received_buffer_that_is_dropped_takes_no_message(world: &dyn World) {
+pub(crate) fn a_received_buffer_that_is_dropped_still_takes_its_message(world: &dyn World) {
     world.run(2, |comm| {
         let (_pool, device) = device();
         if comm.rank() == 0 {
             drop(comm.receive_buffer(1, &device, shape("i32[1]")).unwrap());
         }
         comm.barrier().unwrap();
-        let mut data = [7];
-        match comm.rank() {
-            0 => assert_eq!(comm.receive(1, &mut data).unwrap().count, 1),
-            _ => comm.send(0, &data).unwrap(),
+        if comm.rank() == 1 {
+            return [7, 8]
+                .into_iter()
+                .for_each(|value| comm.send(0, &[value]).unwrap());
         }
+        assert_eq!(comm.start_receive(1, [0]).wait().unwrap().0, [8]);
     });
 }

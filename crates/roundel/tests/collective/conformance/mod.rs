@@ -94,7 +94,7 @@ macro_rules! conformance_suite {
             packed_buffers_are_reduced_and_joined_by_element
             a_received_buffer_has_the_senders_data_or_error
             buffers_of_other_shapes_disagree
-            a_received_buffer_that_is_dropped_takes_no_message
+            a_received_buffer_that_is_dropped_still_takes_its_message
         );
         conformance_suite!($world, groups:
             a_split_orders_ranks_by_key
