@@ -27,7 +27,7 @@ use progress::Background;
 use queue::Queue;
 
 use super::group::{Group, Job};
-use super::memory::{Baton, Errand, Held, Holder, Pass, Rounds};
+use super::memory::{Baton, Errand, Gone, Held, Holder, Pass, Rounds};
 use super::message::{Mailbox, Request, Step, Ticket};
 use super::op::{Op, Received, Transfer};
 use super::pending::{Call, Clock, Results, Traced};
@@ -421,7 +421,14 @@ impl Stream {
                     (&mut *holder, self.group.leaving().is_some());
                 std::mem::swap(arrivals, &mut self.queue.issued.lock());
                 for (op, call) in arrivals.drain(..) {
-                    queue.admit(op, call);
+                    match self.group.is_gone(self.group.rank, Gone::Collectives) {
+                        // Another thread has left the group since this call was checked.
+                        true => results.finish(
+                            call,
+                            self.group.check_not_left().map(|()| Received::NOTHING),
+                        ),
+                        false => queue.admit(op, call),
+                    }
                 }
                 queue.step(&self.group, is_leaving, pass, &mut results);
                 results.again |= holder.release(results.finished.len());

@@ -118,6 +118,8 @@ struct Folder {
     recorded: usize,
     /// A call that was waiting by then does not warn again.
     warned_at: Option<Instant>,
+    /// Whether the rank is leaving, and every call that it issued before that has been admitted.
+    is_closed: bool,
 }
 
 pub(crate) struct Mailbox {
@@ -177,23 +179,27 @@ impl Mailbox {
     }
 
     fn open_folder(&mut self, group: &Arc<Group>) -> &mut Folder {
-        self.folders.entry(group.id).or_insert_with(|| {
-            // A call can race with the rank's leaving, and must not keep the folder for ever.
-            self.leaving.extend(group.leaving().map(|_| group.id));
-            Folder {
-                group: group.clone(),
-                tickets: HashSet::default(),
-                posted: Index::default(),
-                early: HashMap::default(),
-                early_index: Index::default(),
-                streams: HashMap::default(),
-                held_back: HashMap::default(),
-                unsent: 0,
-                unanswered: 0,
-                recorded: 0,
-                warned_at: None,
-            }
+        self.folders.entry(group.id).or_insert_with(|| Folder {
+            group: group.clone(),
+            tickets: HashSet::default(),
+            posted: Index::default(),
+            early: HashMap::default(),
+            early_index: Index::default(),
+            streams: HashMap::default(),
+            held_back: HashMap::default(),
+            unsent: 0,
+            unanswered: 0,
+            recorded: 0,
+            warned_at: None,
+            is_closed: false,
         })
+    }
+
+    fn is_closed(&self, group: &Group) -> bool {
+        (self.folders.get(&group.id)).map_or_else(
+            || group.is_gone(group.rank, Gone::Receives),
+            |it| it.is_closed,
+        )
     }
 
     /// A call and its group's folder, unless it has finished.
@@ -211,6 +217,7 @@ impl Mailbox {
             }
             Request::Opened(ticket) => self.release_sends(ticket),
             Request::Waiting(ticket, began) => self.count_waiter(ticket, began),
+            Request::PutBack(_, group, ..) if group.is_gone(group.rank, Gone::Receives) => {}
             Request::PutBack(arrival, group, route, dtype, message) => {
                 let source = GroupRank::new(route.peer.unwrap_or(0));
                 let envelope = Envelope {
@@ -225,6 +232,7 @@ impl Mailbox {
             Request::Invite(to, key, invitation) => self.invite(to, key, &invitation),
             Request::Leave(group) => {
                 let folder = self.open_folder(&group);
+                folder.is_closed = true;
                 let (tickets, early) = (
                     Vec::from_iter(folder.tickets.clone()),
                     Vec::from_iter(folder.early.keys().copied()),
@@ -248,6 +256,8 @@ impl Mailbox {
     ) {
         let (route, group) = (transfer.route, &call.ledger.group);
         let checked = match (transfer.direction, route.peer) {
+            // Another thread has left the group since this call was checked.
+            _ if group.leaving().is_some() && self.is_closed(group) => group.check_not_left(),
             (Direction::Send, None) => Err(Error::invalid(
                 "expected a rank to send to, found `Route::any()`",
             )),

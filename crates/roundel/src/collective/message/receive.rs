@@ -183,7 +183,7 @@ impl Mailbox {
         if let Some(cause) = folder
             .group
             .leaving()
-            .filter(|_| folder.unanswered != 0)
+            .filter(|_| folder.is_closed && folder.unanswered != 0)
             .cloned()
             && is_waited_for(&folder.early[&number])
             && let Some(early) = self.take_early(group, number)

@@ -54,3 +54,17 @@ fn a_rank_that_has_left_is_freed_with_its_progress_thread() {
         std::thread::yield_now();
     }
 }
+
+#[test]
+fn a_rank_that_is_leaving_is_not_gone_before_its_last_receive_is_admitted() {
+    let [sender, leaver]: [_; 2] = Communicator::threads(2).unwrap().try_into().unwrap();
+    let (stream, cause) = (&leaver.stream, Error::other("done"));
+    sender.send(Route::rank(1).tag(1), &[1]).unwrap();
+    // Another thread's step can fall between the start of leaving and the request that follows the calls.
+    stream
+        .group
+        .leave(&cause, || _ = stream.engine.advance(true));
+    sender.send(1, &[2]).unwrap();
+    drop(leaver);
+    assert_eq!(sender.send(1, &[3]).unwrap_err().ranks(), [1]);
+}
