@@ -12,6 +12,7 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use pyo3::{PyTraverseError, PyVisit};
+use roundel::__private::prelude::*;
 use roundel::Error;
 use roundel::task::Token;
 
@@ -116,18 +117,16 @@ impl Cause {
     /// For an object that fails if `event` does.
     pub(crate) fn of(event: &Token) -> Self {
         let cause = Self::default();
-        if matches!(event.try_get(), Some(Ok(()))) {
+        if event.has_succeeded() {
             return cause;
         }
         let weak = Arc::downgrade(&cause.0);
-        event.on_ready(move |outcome| {
-            if let Err(error) = outcome
-                && Raised::behind(&error).is_some()
-            {
+        event.watch(move |error| {
+            if let Some(error) = error.filter(|error| Raised::behind(error).is_some()) {
                 // It is skipped only if the interpreter is exiting, when nothing need be collected.
                 let _ = lifecycle::enter(|py| {
                     if let Some(cause) = weak.upgrade() {
-                        Self(cause).hold(py, &error);
+                        Self(cause).hold(py, error);
                     }
                     Ok(())
                 });

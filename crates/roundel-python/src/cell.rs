@@ -6,6 +6,7 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
+use roundel::__private::prelude::*;
 use roundel::collective::Received;
 use roundel::task::{AsyncCell, Pending, Resolver, Token};
 use roundel::{Error, ErrorKind, Result};
@@ -68,27 +69,24 @@ impl From<AsyncCell<Value>> for Cell {
 }
 
 impl Cell {
-    /// A cell for what `finish` makes of the outcome of `event`, on the thread that resolves it.
-    fn after(
-        event: &Token,
-        finish: impl FnOnce(Result<()>) -> Result<Value> + Send + 'static,
-    ) -> Self {
-        let (resolver, cell) = AsyncCell::pending();
-        event.on_ready(|outcome| resolver.complete(finish(outcome)));
-        cell.into()
-    }
-
     /// A cell for what `finish` makes of the memory that `work` hands back.
     pub(crate) fn of_work<M: Send + 'static>(
         work: Pending<M>,
         finish: impl FnOnce(M) -> Result<Value> + Send + 'static,
     ) -> Self {
-        Self::after(&work.token().clone(), |_| finish(work.wait()?))
+        let (resolver, cell) = AsyncCell::pending();
+        (work.token().clone()).watch(|_| {
+            let result = work.wait().map_err(Error::from).and_then(finish);
+            resolver.complete(result.map_err(Error::of_call));
+        });
+        cell.into()
     }
 
     /// A cell that gives `object` once `event` has passed.
     pub(crate) fn giving(event: &Token, object: Py<PyAny>) -> Self {
-        Self::after(event, |outcome| outcome.map(|()| Value::Object(object)))
+        let (resolver, cell) = AsyncCell::pending();
+        event.on_ready(|outcome| resolver.complete(outcome.map(|()| Value::Object(object))));
+        cell.into()
     }
 
     /// The cell of a receive, which is withdrawn if the cell is dropped.
@@ -193,7 +191,7 @@ impl Cell {
     fn add_done_callback(this: &Bound<'_, Self>, callback: Py<PyAny>) -> PyResult<()> {
         let cell = this.clone().unbind();
         this.get().receipt().inspect(|it| it.note_seen());
-        this.get().token(this.py())?.on_ready(|_| {
+        this.get().token(this.py())?.watch(|_| {
             // It is skipped only if the interpreter is exiting, and then there is nobody to tell.
             let _ = lifecycle::enter(|py| {
                 let callback = callback.into_bound(py);
@@ -222,7 +220,12 @@ impl Cell {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         // No other Python object has this cell, so its value is counted once.
-        match self.cell.here().and_then(AsyncCell::try_get) {
+        match self
+            .cell
+            .here()
+            .filter(|it| it.token().has_succeeded())
+            .and_then(AsyncCell::try_get)
+        {
             Some(Ok(Value::Object(object))) => visit.call(object),
             Some(Ok(Value::Kept(kept))) => visit.call(kept),
             _ => self.cause.traverse(visit),

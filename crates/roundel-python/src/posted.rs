@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use roundel::__private::PostedReceive;
+use roundel::__private::prelude::*;
+use roundel::Error;
 use roundel::collective::Received;
 use roundel::task::Token;
 
@@ -35,7 +37,9 @@ impl Posted {
     /// For a receive that could not be cancelled. The limit is far longer than that ever takes.
     pub(crate) fn await_end(&self) {
         if let Some((_, end)) = self.0.here() {
-            _ = end.wait_until(Instant::now() + Duration::from_secs(10));
+            _ = end
+                .wait_until(Instant::now() + Duration::from_secs(10))
+                .inspect_err(Error::leave_unread);
         }
     }
 

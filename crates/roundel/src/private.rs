@@ -85,6 +85,16 @@ pub mod prelude {
         ) -> Result<Communicator> = (self, rank, size, all_gather, connect);
     }
 
+    expose! { PrivateToken for Token:
+        fn watch(&self, waiter: impl FnOnce(Option<&Error>) + Send + 'static) -> () = (self, waiter);
+        fn has_succeeded(&self) -> bool = (self);
+    }
+
+    expose! { PrivateError for Error:
+        fn of_call(self) -> Self = (self);
+        fn leave_unread(&self) -> () = (self);
+    }
+
     expose! { PrivateRoute for Route:
         fn wait_limit(self, limit: Duration) -> Self = (self, limit);
     }

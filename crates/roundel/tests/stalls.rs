@@ -7,8 +7,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{scope, spawn};
 use std::time::{Duration, Instant};
 
+use roundel::collective::Op;
 use roundel::meet::HandOff;
-use roundel::{ErrorKind, Feed, Runtime, Shape, WaitPolicy};
+use roundel::task::{AsyncCell, Token};
+use roundel::{Communicator, ErrorKind, Feed, Runtime, Shape, WaitPolicy};
 
 const WARN_AFTER: Duration = Duration::from_millis(200);
 /// Several looks come after the warning would be due.
@@ -209,4 +211,61 @@ fn an_outfeed_warns_only_once_its_threads_have_ended() {
         producer.join().unwrap();
     });
     rig.assert_warns(&["has ended"], |until| drop(feed.pop_until(until)));
+}
+
+#[test]
+fn an_outfeed_that_nobody_sends_to_warns() {
+    let rig = Rig::new();
+    let feed = &rig.runtime.outfeeds()[0];
+    rig.assert_warns(&["no thread has ever sent"], |until| {
+        drop(feed.pop_until(until))
+    });
+}
+
+#[test]
+fn a_thread_that_waits_for_what_only_it_could_set_is_told() {
+    let rig = Rig::new();
+    let spawner = rig.runtime.spawner();
+    let (resolver, cell) = AsyncCell::<u8>::pending();
+    let (buffer, writer) = rig.runtime.devices()[0]
+        .allocate(Shape::of::<u8>([1]).unwrap())
+        .unwrap();
+    let later = cell.then(spawner, |&value| Ok(value));
+    for token in [cell.token(), later.token(), &buffer.ready().unwrap()] {
+        rig.assert_warns(&["waits for a cell"], |until| {
+            spawner.enter(|| drop(token.wait_until(until)))
+        });
+    }
+    resolver.resolve(1);
+    writer.finish();
+    assert_eq!(later.wait().unwrap(), &1);
+}
+
+#[test]
+fn a_cell_waits_for_work_in_silence() {
+    let rig = Rig::new();
+    let spawner = rig.runtime.spawner();
+    let wait = |token: &Token| {
+        spawner
+            .enter(|| token.wait_until(Instant::now() + 100 * LONG))
+            .unwrap()
+    };
+    let sleep = || std::thread::sleep(LONG);
+    wait(spawner.spawn(move || Ok([sleep()])).token());
+    let ranks = Communicator::threads(2).unwrap();
+    scope(|scope| {
+        scope.spawn(|| {
+            sleep();
+            ranks[1].barrier().unwrap();
+        });
+        let barrier = ranks[0].start_in_place(&Op::barrier(), [0u8; 0]);
+        wait(barrier.token());
+    });
+    let (resolver, computed) = Token::pending();
+    spawn(move || {
+        compute();
+        resolver.resolve(());
+    });
+    wait(&computed);
+    rig.assert_silent();
 }

@@ -32,7 +32,7 @@ class Work(dist.Work):
         if then is not None:
             self._lock = threading.Lock()
             # The results must arrive even if nobody waits for them.
-            self.get_future()
+            self._make_future()
 
     @classmethod
     def _of_all(cls, works: list["Work"]) -> "Work":
@@ -41,11 +41,15 @@ class Work(dist.Work):
         task = TorchTask.of_all([work._task for work in works])
         steps = [work._finish for work in works if work._then is not None]
         return cls(
-            task, results, (lambda: [step() for step in steps]) if steps else None
+            task,
+            results,
+            (lambda: [step(reads=False) for step in steps]) if steps else None,
         )
 
-    def _finish(self, timeout: float | None = None) -> list[torch.Tensor]:
-        self._task.wait(timeout)
+    def _finish(
+        self, timeout: float | None = None, reads: bool = True
+    ) -> list[torch.Tensor]:
+        self._task.wait(timeout, reads)
         if self._then is not None:
             with self._lock:
                 if self._then is not None:
@@ -65,7 +69,7 @@ class Work(dist.Work):
         done = self._task.is_done()
         if done and self._future is not None:
             _futures.hurry(self._key)
-        return done and (self._then is None or self.get_future().done())
+        return done and (self._then is None or self._make_future().done())
 
     def result(self) -> list[torch.Tensor]:
         """Waits for the call, and gives its output tensors."""
@@ -80,7 +84,13 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[Any]:
         """A future for the output tensors."""
+        self._task.count_as_read()
+        return self._make_future()
+
+    def _make_future(self) -> Future[Any]:
         _older.reveal(self)
         if self._future is None:
-            self._future, self._key = _futures.after(self._task, self._finish)
+            self._future, self._key = _futures.after(
+                self._task, lambda: self._finish(reads=False)
+            )
         return self._future

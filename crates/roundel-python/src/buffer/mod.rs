@@ -97,7 +97,7 @@ impl Buffer {
     /// A usage on the host, unless the data is there to be read now.
     pub(crate) fn pending_usage(&self, py: Python<'_>) -> PyResult<Option<Usage>> {
         let usage = self.usage_on_host(py)?;
-        let is_there = !self.is_on_gpu() && matches!(usage.token().try_get(), Some(Ok(())));
+        let is_there = !self.is_on_gpu() && usage.token().has_succeeded();
         Ok((!is_there).then_some(usage))
     }
 

@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use roundel::__private::prelude::*;
 use roundel::task::Token;
 
 use crate::lifecycle::Local;
@@ -25,7 +26,7 @@ impl Backlog {
     pub(super) fn add(&self, cell: &Token) {
         // The cell's own token would keep its result alive.
         let (resolver, end) = Token::pending();
-        cell.on_ready(|_| resolver.resolve(()));
+        cell.watch(|_| resolver.resolve(()));
         let family = std::iter::successors(Some(self), |backlog| backlog.parent.as_deref());
         for mut ends in family.filter_map(|backlog| backlog.ends.here().map(lock)) {
             if ends.len() == ends.capacity() {

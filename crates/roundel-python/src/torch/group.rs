@@ -193,7 +193,7 @@ impl Group {
                 call.operands.prepare().map_err(refuse)?;
                 call.run(&comm)?;
                 // Its failure is for its own caller.
-                _ = earlier.map(|end| end.wait_until(forever()));
+                _ = earlier.map(|end| end.wait_until(forever()).inspect_err(Error::leave_unread));
                 Ok(())
             })?;
             return self.check(py, outcome).map(|()| py.None());

@@ -131,7 +131,10 @@ impl Task {
             Err(Error::new(ErrorKind::Mismatch, message).with_ranks([source]))
         };
         let receive = comm.post_receive(route, operands.outputs.region(), move |_, result| {
-            let result = result.and_then(check).inspect(|_| operands.store());
+            let result = result
+                .and_then(check)
+                .map_err(Error::of_call)
+                .inspect(|_| operands.store());
             drop(operands);
             resolver.complete(result);
         });
@@ -153,7 +156,7 @@ impl Task {
     ) -> Self {
         if let Some(earlier) = earlier {
             let (resolver, both) = Token::pending();
-            token.on_ready(move |outcome| earlier.on_ready(|_| resolver.complete(outcome)));
+            token.on_ready(move |outcome| earlier.watch(|_| resolver.complete(outcome)));
             token = both;
         }
         let storing = context.storing.here().filter(|_| operands.has_to_store());
@@ -196,9 +199,10 @@ impl Task {
         })
     }
 
-    /// Returns the source of a receive. After a timeout or an interrupt the call goes on.
-    #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<usize>> {
+    /// Returns the source of a receive. After a timeout or an interrupt the call goes on. Unless it
+    /// `reads`, a failure is still reported if nobody else does.
+    #[pyo3(signature = (timeout=None, reads=true))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>, reads: bool) -> PyResult<Option<usize>> {
         let token = self.outcome.token();
         if !token.is_resolved() {
             // A forked child has no thread that would end the call.
@@ -210,13 +214,21 @@ impl Task {
             blocking(py, || {
                 let _waiting: Vec<_> = self.receives.iter().filter_map(|it| it.waiting()).collect();
                 comm.inspect(|comm| comm.hasten(token, BEFORE_SLEEPING));
-                token.wait_until(deadline).is_ok()
+                _ = token.wait_until(deadline).inspect_err(Error::leave_unread);
             })?;
         }
         let outcome = self.outcome.try_get();
         let late = || Err(py.detach(|| self.late(timeout.unwrap_or(f64::INFINITY))));
         let outcome = outcome.unwrap_or_else(late);
+        if let (false, Err(error)) = (reads, &outcome) {
+            error.leave_unread();
+        }
         (outcome.copied()).map_err(|error| raise(py, &error, &self.context.note))
+    }
+
+    /// For a caller that has a future, whose reading cannot be seen.
+    fn count_as_read(&self) {
+        self.outcome.token().on_ready(drop);
     }
 
     fn is_done(&self) -> bool {
@@ -227,7 +239,7 @@ impl Task {
     fn announce(&self, queue: &Finished, key: usize) {
         let sender = queue.sender.clone();
         // If the queue has gone, nobody wants to know.
-        (self.outcome.token()).on_ready(move |_| _ = sender.send(key));
+        (self.outcome.token()).watch(move |_| _ = sender.send(key));
     }
 }
 

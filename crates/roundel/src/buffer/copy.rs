@@ -93,10 +93,11 @@ impl Usage {
 
     fn is_pinned(&self) -> bool {
         let leaves = &self.0.slots[Part::Whole.leaves(&self.0)];
-        (leaves.iter()).all(|slot| {
-            slot.memory()
-                .is_ok_and(|it| it.space() == MemorySpace::Pinned)
-        })
+        self.defined().has_succeeded()
+            && (leaves.iter()).all(|slot| {
+                slot.memory()
+                    .is_ok_and(|it| it.space() == MemorySpace::Pinned)
+            })
     }
 
     fn copy_on_host(self, target: &mut Writer) -> Result<()> {
@@ -123,7 +124,7 @@ impl Usage {
             let source = Arc::new(PinnedLeaf(self.0.clone(), index));
             let (fence, outcome) = target.upload(source.clone());
             // The end of a usage can run the user's code, so the stream's watcher must not be the last.
-            fence.token().on_ready(move |_| drop(source));
+            fence.token().watch(move |_| drop(source));
             outcome?;
         }
         Ok(())

@@ -38,10 +38,11 @@ impl Holder {
 }
 
 impl Suspect for Holder {
-    fn look(&self, Stall { idle, .. }: Stall) {
-        if let Some((heir, policy)) = self.heir.get()
-            && policy.warns_by(idle)
-            && self.thread.load(Relaxed) == thread_mark()
+    fn look(&self, Stall { idle, .. }: Stall) -> bool {
+        let heir = (self.heir.get()).filter(|(_, policy)| {
+            policy.warns_by(idle) && self.thread.load(Relaxed) == thread_mark()
+        });
+        if let Some((heir, policy)) = heir
             && !self.has_warned.swap(true, Relaxed)
         {
             let message = format!(
@@ -50,5 +51,6 @@ impl Suspect for Holder {
             );
             policy.warn(message, Vec::new());
         }
+        heir.is_some()
     }
 }

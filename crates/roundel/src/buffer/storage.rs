@@ -184,7 +184,7 @@ impl Storage {
             return Some(Err(error));
         }
         self.on_gpu(0..self.slots.len())
-            .map(DeviceMemory::outcome)
+            .map(|memory| Some(memory.outcome()?.map_err(|error| error.hand_out())))
             .collect()
     }
 
@@ -301,7 +301,7 @@ impl Storage {
 
     /// The memory of each leaf, if all have been written without error and nothing else holds them.
     pub(super) fn into_leaves(mut self: Arc<Self>) -> Result<PerLeaf<Memory>, Arc<Self>> {
-        let is_defined = matches!(self.defined.try_get(), Some(Ok(())));
+        let is_defined = self.defined.has_succeeded();
         let Some(storage) = Arc::get_mut(&mut self).filter(|_| is_defined) else {
             return Err(self);
         };
@@ -339,7 +339,7 @@ fn release(loan: Loan<Memory>, outcome: Result<()>) {
         return loan.finish(outcome);
     };
     let written = memory.written();
-    memory.unread().on_ready(move |_| {
+    memory.unread().watch(move |_| {
         written.on_ready(|written| loan.finish(written.and(outcome)));
     });
 }

@@ -261,15 +261,15 @@ impl Writer {
     /// Defines the buffer as what its memory now holds. Never blocks.
     pub fn finish(mut self) {
         if !self.writable.is_resolved() {
-            return self.writable.clone().on_ready(move |_| self.finish());
+            return self.writable.clone().watch(move |_| self.finish());
         }
         let outcome = self.memory_after(Memory::close).map(drop);
-        self.end(&outcome);
+        self.end(&outcome.map_err(|error| error.of_work("the writing of a buffer")));
     }
 
     /// Fails the buffer with `error`.
     pub fn fail(mut self, error: Error) {
-        self.end(&Err(error));
+        self.end(&Err(error.of_work("the writing of a buffer")));
     }
 
     /// Finishes or fails, as `outcome` says.

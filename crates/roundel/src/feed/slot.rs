@@ -140,7 +140,7 @@ impl<'a> Slot<'a> {
         if self.queue.settings.pinned.is_none() {
             usage = usage.on_host()?;
         }
-        if let (false, Some(Ok(()))) = (usage.is_on_gpu(), usage.defined().try_get()) {
+        if !usage.is_on_gpu() && usage.defined().has_succeeded() {
             copy(&usage, self.output())?;
             return self.push();
         }
@@ -162,7 +162,7 @@ impl<'a> Slot<'a> {
         usage
             .defined()
             .clone()
-            .on_ready(move |_| match usage.is_on_gpu() {
+            .watch(move |_| match usage.is_on_gpu() {
                 true => usage.download(Part::Whole, slot, filled),
                 false => {
                     let outcome = copy(&usage, Output::new(usage.shape(), &mut slot));

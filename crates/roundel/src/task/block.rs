@@ -1,9 +1,10 @@
 //! Blocking on a node: help with the awaited work, then wait without starving anyone.
 
+use std::cell::Cell;
 use std::time::Instant;
 
 use super::node::Node;
-use super::{pool, trampoline};
+use super::{pool, stall, trampoline};
 use crate::wait::record::{Kind, Record};
 use crate::wait::{self, Wait, Waited};
 use crate::{Error, ErrorKind, Result};
@@ -53,7 +54,11 @@ impl Node {
         give_up: impl Fn() -> bool,
     ) -> Result<()> {
         let mut poll = || (self.is_resolved() || give_up()).then_some(());
-        let mut wait = Wait::new(deadline).about(&|| Record::new(Kind::Cell, "a cell"));
+        let has_warned = Cell::new(false);
+        let look = |stall| stall::look(stall, &has_warned);
+        let mut wait = Wait::new(deadline)
+            .about(&|| Record::new(Kind::Cell, "a cell"))
+            .suspecting(&look);
         if wait.spin(poll).is_some() {
             return Ok(());
         }

@@ -110,7 +110,10 @@ impl<T: Send + Sync + 'static> AsyncCell<T> {
     ) -> AsyncCell<U> {
         let (resolver, mapped) = AsyncCell::pending();
         resolver.0.node().set_source(self.0.node().clone());
-        self.on_ready(|value| resolver.complete(catch("a cell's map", || convert(value?))));
+        self.on_ready(|value| {
+            let mapped = catch("a cell's map", || convert(value?));
+            resolver.complete(mapped.map_err(|error| error.of_work("a cell's map")));
+        });
         mapped
     }
 

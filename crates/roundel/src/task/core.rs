@@ -50,16 +50,17 @@ impl Core {
         self.error.get()
     }
 
-    /// The outcome of a node that is resolved.
+    /// The outcome of a node that is resolved, for a reader.
     #[inline]
     pub(super) fn outcome(&self) -> Result<()> {
-        self.error().map_or(Ok(()), |error| Err(error.clone()))
+        self.error().map_or(Ok(()), |error| Err(error.hand_out()))
     }
 
     /// Makes `error` the outcome to come, unless an earlier one already is.
     #[cold]
     pub(super) fn record(&self, error: Error) {
-        self.error.get_or_init(|| error);
+        error.leave_unread();
+        error.give_way_to(self.error.get_or_init(|| error.clone()));
     }
 
     /// Lets `change`, which must not unwind, at the waiters of a node that is still pending.

@@ -113,7 +113,7 @@ impl Group {
 
     /// The error of the first member to fail. It is there at once, while others are still pending.
     pub fn error(&self) -> Option<Error> {
-        self.members.node().error().cloned()
+        self.members.node().error().map(Error::hand_out)
     }
 
     /// Resolves when the group completes.

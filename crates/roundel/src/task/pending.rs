@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::slot::{self, Reader, Writer};
 use super::token::Token;
-use crate::{Result, Returned};
+use crate::{Error, Result, Returned};
 
 /// Far longer than a thread takes from ending some work to resolving its token.
 const HAND_OVER: Duration = Duration::from_secs(10);
@@ -133,6 +133,7 @@ impl<M> Drop for Pending<M> {
             .reader
             .token()
             .wait_until(Instant::now() + HAND_OVER)
+            .inspect_err(Error::leave_unread)
             .is_ok()
             && let Some(memory) = self.reader.take()
         {
@@ -149,7 +150,7 @@ impl<M> fmt::Debug for Pending<M> {
 
 impl<M> Loan<M> {
     pub(crate) fn finish(self, outcome: Result<()>) {
-        self.0.finish(outcome);
+        self.0.finish(outcome.map_err(Error::of_call));
     }
 }
 

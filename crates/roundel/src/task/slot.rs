@@ -349,7 +349,7 @@ where
 
     fn reject(&self, claim: Claim<'_>, why: Error) {
         if !self.schedule.always_runs() {
-            claim.node().record(why);
+            claim.node().record(why.of_work("a task"));
         }
         self.run(claim);
     }

@@ -113,8 +113,10 @@ impl Spawner {
             custom: matches!(self.0.backend, Backend::Custom(_)).then(|| self.clone()),
         };
         // A skipped task is dropped inside `catch`, as its captures' destructors may panic.
-        let compute =
-            |go: Result<()>| catch("a task", || go.and_then(|()| task()).map(Payload::Own));
+        let compute = |go: Result<()>| {
+            let result = catch("a task", || go.and_then(|()| task()).map(Payload::Own));
+            result.map_err(|error| error.of_work("a task"))
+        };
         let (node, reader) = slot::computed(gate, compute);
         self.schedule(node, inputs);
         AsyncCell(reader)
@@ -176,10 +178,13 @@ pub fn spawn<T: Send + Sync + 'static>(
 ) -> AsyncCell<T> {
     current::with(|current| match current {
         Some(spawner) => spawner.spawn(task),
-        None => AsyncCell::failed(Error::new(
-            ErrorKind::InvalidState,
-            "this thread has no current runtime: spawn from a task, or inside `enter`",
-        )),
+        None => AsyncCell::failed(
+            Error::new(
+                ErrorKind::InvalidState,
+                "this thread has no current runtime: spawn from a task, or inside `enter`",
+            )
+            .of_work("a task"),
+        ),
     })
 }
 
@@ -196,7 +201,7 @@ struct Gate {
 impl Schedule for Gate {
     fn input_resolved(&self, this: &Node, error: Option<&Error>) -> bool {
         if let Some(error) = error.filter(|_| !self.always_runs) {
-            this.record(error.clone());
+            this.record(error.clone().of_work("a task"));
         }
         if self.several && self.remaining.fetch_sub(1, AcqRel) > 1 {
             return false;

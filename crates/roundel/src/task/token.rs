@@ -81,6 +81,13 @@ impl Token {
         self.node().is_none_or(|node| node.is_resolved())
     }
 
+    /// This does not count as reading an error.
+    #[inline]
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.node()
+            .is_none_or(|node| node.is_resolved() && node.error().is_none())
+    }
+
     /// The outcome, or `None` while it is pending.
     #[inline]
     pub fn try_get(&self) -> Option<Result<()>> {
@@ -109,9 +116,12 @@ impl Token {
 
     /// Calls `waiter` once with the outcome, as [`AsyncCell::on_ready`] does.
     pub fn on_ready(&self, waiter: impl FnOnce(Result<()>) + Send + 'static) {
-        let waiter = Waiter::Call(Box::new(|error| {
-            waiter(error.map_or(Ok(()), |error| Err(error.clone())));
-        }));
+        self.watch(|error| waiter(error.map_or(Ok(()), |error| Err(error.hand_out()))));
+    }
+
+    /// As [`Self::on_ready`], for a `waiter` that does not count as reading the error.
+    pub(crate) fn watch(&self, waiter: impl FnOnce(Option<&Error>) + Send + 'static) {
+        let waiter = Waiter::Call(Box::new(waiter));
         match self.node() {
             Some(node) => node.when_resolved(waiter),
             None => trampoline::run(None, waiter, Vec::new()),

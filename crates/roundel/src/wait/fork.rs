@@ -1,11 +1,33 @@
-//! Tells a forked child from its parent, without a system call.
+//! Tells a forked child from its parent, and a parent of its forks, without a system call.
 
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 /// How many forks lie between this process and the first of its ancestors that asked.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many forks this process has begun, and how many of those have returned.
+static BEGUN: AtomicUsize = AtomicUsize::new(0);
+static RETURNED: AtomicUsize = AtomicUsize::new(0);
+
+/// A point in the life of a parent.
+#[cfg(target_os = "linux")]
+#[derive(Clone, Copy)]
+pub(crate) struct Moment(usize);
+
+#[cfg(target_os = "linux")]
+impl Moment {
+    pub(crate) fn now() -> Self {
+        Home::here();
+        Self(RETURNED.load(SeqCst))
+    }
+
+    /// A fork that was under way then, or is now, counts.
+    pub(crate) fn has_forked_since(self) -> bool {
+        BEGUN.load(SeqCst) != self.0
+    }
+}
 
 /// The process that made something. A forked child has a copy of it, but none of its threads.
 #[derive(Clone, Copy, Debug)]
@@ -39,14 +61,21 @@ fn count_forks() {
     use std::sync::atomic::AtomicBool;
     use std::sync::atomic::Ordering::Release;
 
+    extern "C" fn before() {
+        BEGUN.fetch_add(1, SeqCst);
+    }
+    extern "C" fn in_parent() {
+        RETURNED.fetch_add(1, SeqCst);
+    }
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
+        RETURNED.store(BEGUN.load(Relaxed), Relaxed);
     }
     // Not a `Once`, which a fork could leave locked. Counting a fork twice does no harm.
     static COUNTING: AtomicBool = AtomicBool::new(false);
     if !COUNTING.load(Acquire) {
-        // SAFETY: the handler only changes an atomic, which a forked child may do.
-        let status = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        // SAFETY: the handlers only change atomics, which a forked child may do.
+        let status = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         COUNTING.fetch_or(status == 0, Release);
     }
 }

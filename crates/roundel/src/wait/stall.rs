@@ -4,6 +4,8 @@
 //! thread that stays blocked asks each one from time to time. A suspect that looks guilty could still be
 //! waiting for a long computation, so it is told for how long the process has computed nothing.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::registry::Registry;
@@ -15,9 +17,20 @@ pub(crate) static SUSPECTS: Registry<dyn Suspect> = Registry::new();
 /// A process is idle while it uses less than one core divided by this.
 const IDLE_SHARE: u32 = 20;
 
+/// How many threads are waiting for a GPU.
+static ON_GPUS: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `wait`, which must not unwind. The process is not idle meanwhile, since a GPU is working for it.
+pub(crate) fn while_a_gpu_works<T>(wait: impl FnOnce() -> T) -> T {
+    ON_GPUS.fetch_add(1, Relaxed);
+    let result = wait();
+    ON_GPUS.fetch_sub(1, Relaxed);
+    result
+}
+
 pub(crate) trait Suspect: Send + Sync {
-    /// Warns, once, if it may be why this thread is blocked.
-    fn look(&self, stall: Stall);
+    /// Returns whether it may be why this thread is blocked, and if so warns once.
+    fn look(&self, stall: Stall) -> bool;
 }
 
 /// How a blocked thread's wait has gone.
@@ -26,6 +39,8 @@ pub(crate) struct Stall {
     pub(crate) waited: Duration,
     /// For how much of the end of that time the whole process has been idle.
     pub(crate) idle: Duration,
+    /// Whether a suspect has owned up.
+    pub(crate) is_explained: bool,
 }
 
 impl WaitPolicy {
@@ -61,14 +76,15 @@ impl Lookout {
         }
     }
 
-    /// Asks the wait's `own` suspect and then the process's. Never unwinds.
+    /// Asks the process's suspects, and then the wait's `own`. Never unwinds.
     #[cold]
     pub(super) fn look(&mut self, own: Option<&dyn Fn(Stall)>) {
         let now = Instant::now();
         let reading = processor_time().map(|used| (now, used));
         self.idle = match (std::mem::replace(&mut self.last, reading), reading) {
             (Some((then, before)), Some((_, used)))
-                if used.saturating_sub(before) * IDLE_SHARE < now - then =>
+                if used.saturating_sub(before) * IDLE_SHARE < now - then
+                    && ON_GPUS.load(Relaxed) == 0 =>
             {
                 self.idle + (now - then)
             }
@@ -76,12 +92,17 @@ impl Lookout {
         };
         let (waited, idle) = (now - self.began, self.idle);
         self.due = now + waited.min(REFRESH);
-        let stall = Stall { waited, idle };
-        contain(|| own.into_iter().for_each(|own| own(stall)));
+        let mut stall = Stall {
+            waited,
+            idle,
+            is_explained: false,
+        };
         for suspect in SUSPECTS.live() {
+            let stall = &mut stall;
             // A key prints itself with the user's code.
-            contain(move || suspect.look(stall));
+            contain(move || stall.is_explained |= suspect.look(*stall));
         }
+        contain(|| own.into_iter().for_each(|own| own(stall)));
     }
 }
 

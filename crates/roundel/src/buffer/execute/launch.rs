@@ -112,6 +112,7 @@ impl Job for Launch {
     }
 
     fn publish(mut self: Box<Self>, outcome: Result<()>) {
+        let outcome = outcome.map_err(|error| error.of_work("an execution"));
         // Usages end first, so that whoever sees a result finds the inputs free. This drops values of
         // the user's, whose panic must not keep the results from being published.
         contain(|| {

@@ -264,6 +264,7 @@ impl Owner for Buffers {
     fn finish(self: Box<Self>, outcome: Result<Received>) {
         // Whoever sees the result can donate the input at once.
         drop(self.input);
+        let outcome = outcome.map_err(Error::of_call);
         let (mut writer, outcome) = match self.end {
             End::Sent(resolver) => return resolver.complete(outcome.map(drop)),
             End::Output(writer) | End::InPlace(writer) => (writer, outcome.map(drop)),

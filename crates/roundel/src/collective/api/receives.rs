@@ -107,7 +107,7 @@ impl<M: AsMut<[u8]> + Send, F: FnOnce(M, Result<Received>) + Send> Owner for Rep
     }
 
     fn finish(self: Box<Self>, outcome: Result<Received>) {
-        (self.1)(self.0, outcome);
+        (self.1)(self.0, outcome.map_err(Error::of_call));
     }
 }
 

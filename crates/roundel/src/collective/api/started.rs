@@ -116,6 +116,8 @@ impl Communicator {
         let (loan, pending) = Pending::new(());
         self.stream
             .start(op, hold_or_refuse(loan, |_| Err(cause), |_, _| ()));
+        // The caller knows the cause.
+        pending.token().on_ready(drop);
         pending.token().clone()
     }
 

@@ -326,7 +326,7 @@ impl Stream {
         op.deadline.inspect(|&at| self.engine.set_alarm(at));
         if let Some(gate) = gate {
             let stream = Arc::downgrade(self);
-            gate.on_ready(move |_| _ = stream.upgrade().map(|stream| stream.advance(false)));
+            gate.watch(move |_| _ = stream.upgrade().map(|stream| stream.advance(false)));
         }
         self.advance(true);
         if group.needs_polling() {
@@ -360,7 +360,7 @@ impl Stream {
             .issue(Request::Transfer(ticket, transfer, call, waiters));
         if let Some(gate) = gate {
             let engine = Arc::downgrade(engine);
-            gate.on_ready(move |_| {
+            gate.watch(move |_| {
                 _ = engine
                     .upgrade()
                     .map(|engine| engine.request(Request::Opened(ticket), false))

@@ -1,5 +1,7 @@
 //! Parts of a shared file, in this process's address space.
 
+use std::os::fd::AsFd;
+
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::corrupt;
@@ -18,6 +20,11 @@ impl Mapping {
         if offset.saturating_add(len as u64) > file.len()? {
             return Err(corrupt(format_args!("an offset past its end, {offset}")));
         }
+        Self::anywhere_in(file, offset, len)
+    }
+
+    /// Touching a page that lies past the file's end raises a signal.
+    pub(super) fn anywhere_in(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe {
             mm::mmap(

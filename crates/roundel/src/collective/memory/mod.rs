@@ -5,6 +5,8 @@
 //! a team go through [`Rounds`] together, and an [`Exchange`] carries out a plan in some of those.
 
 mod block;
+#[cfg(target_os = "linux")]
+mod children;
 mod copy;
 mod direct;
 mod exchange;

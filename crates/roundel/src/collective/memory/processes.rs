@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::block::{Backing, Block, Layout};
+use super::children::Children;
 use super::heap::{Heap, Lease};
 use super::host::{Host, Settings, Space};
 use super::mapping::Mapping;
@@ -57,6 +58,7 @@ pub(crate) struct Processes {
     /// All that lies before the heap of blocks.
     fixed: Arc<Mapping>,
     pub(crate) heap: Arc<Heap>,
+    pub(super) children: Arc<Mutex<Children>>,
     pub(super) blocks: Arc<Heap>,
     /// Those that no call of this rank is using.
     areas: Mutex<Vec<Area>>,
@@ -120,6 +122,7 @@ impl Host {
             heap: Heap::for_slices(heap, rank.index(), size),
             blocks: Heap::for_blocks(file, end as u64, rank.index(), size),
             areas: Mutex::default(),
+            children: Arc::default(),
             alarm: eventfd(0, flags).map_err(cannot("create an event descriptor"))?,
         });
         let (ranks, block) = (

@@ -12,8 +12,8 @@ use crate::{Error, Result};
 
 /// A slice from [`Communicator::allocate`](crate::Communicator::allocate), which collectives and sends use without staging it.
 ///
-/// It serves every group that descends from the same join, and may outlive them all. A forked
-/// child shares it with its parent, and does not get a copy.
+/// It serves every group that descends from the same join, and may outlive them all. Between processes
+/// a forked child shares it with its parent: each sees what the other writes, and either may drop it first.
 pub struct SharedSlice<T> {
     memory: Span,
     /// It keeps the memory aligned, initialised and this slice's alone.
@@ -31,9 +31,12 @@ impl Host {
                 Zeros::new(bytes).map(|it| (it.span, Box::new(it) as Box<dyn Send + Sync>))
             }
             #[cfg(target_os = "linux")]
-            Space::Processes(processes) => {
-                (processes.heap.allocate(bytes.max(1))).map(|it| (it.span(), Box::new(it) as _))
-            }
+            Space::Processes(processes) => super::children::SlicePages::allocate(
+                &processes.heap,
+                &processes.children,
+                bytes.max(1),
+            )
+            .map(|(span, it)| (span, Box::new(it) as _)),
         };
         let (memory, _allocation) = allocated
             .map_err(|cause| cause.context(format_args!("cannot allocate {bytes} bytes")))?;

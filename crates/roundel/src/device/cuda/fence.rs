@@ -48,7 +48,7 @@ impl Fence {
                 .about(&describe)
                 .until(&self.0.passed, || self.outcome());
             if let Waited::Ready(outcome) = waited {
-                return outcome.clone();
+                return outcome.clone().map_err(|error| error.hand_out());
             }
         }
     }

@@ -16,6 +16,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::task::{Resolver, Spawner};
 use crate::trace::Span;
+use crate::wait::stall::while_a_gpu_works;
 
 thread_local! {
     static IS_WATCHER: Cell<bool> = const { Cell::new(false) };
@@ -66,7 +67,11 @@ impl Watcher {
         let thread = thread::Builder::new().name(name).spawn(move || {
             IS_WATCHER.set(true);
             for flight in flights {
-                let (outcome, fence) = (flight.wait(), flight.fence.clone());
+                let outcome = while_a_gpu_works(|| flight.wait());
+                let (outcome, fence) = (
+                    outcome.map_err(|error| error.of_work("work on a GPU")),
+                    flight.fence.clone(),
+                );
                 // Whoever sees the fence pass finds the memory free.
                 drop(flight);
                 if let Some(resolver) = fence.pass(outcome.clone()) {

@@ -172,7 +172,7 @@ unsafe fn order(driver: &Current<'_>, stream: Stream, fence: &Fence) -> Result<(
         // SAFETY: the caller's promise. The event may belong to any context.
         Some((event, _)) => unsafe { driver.cuStreamWaitEvent(stream.handle(), event.raw(), 0) },
         None => {
-            let _ = fence.wait();
+            let _ = fence.wait().inspect_err(crate::Error::leave_unread);
             Ok(())
         }
     }

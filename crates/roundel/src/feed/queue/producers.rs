@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use super::{Queue, Senders};
+use crate::task::has_work_under_way;
 use crate::wait::registry::add_member;
 use crate::wait::stall::Stall;
 use crate::{Error, ErrorKind};
@@ -121,14 +122,17 @@ impl Queue {
     #[cold]
     pub(super) fn look_for_producer(&self, stall: Stall, has_warned: &Cell<bool>) {
         let (name, policy) = (&self.settings.name, &self.settings.sender_policy);
-        let have_ended = || {
-            let threads = &self.senders.lock().threads;
-            !threads.is_empty() && threads.iter().all(|life| life.strong_count() == 0)
-        };
+        let have_ended =
+            || (self.senders.lock().threads.iter()).all(|life| life.strong_count() == 0);
+        let is_unused = || self.senders.lock().threads.is_empty();
         let why = if policy.warns_by(stall.waited) && self.producer_has_panicked() {
             ""
-        } else if policy.warns_by(stall.idle) && have_ended() {
+        } else if !policy.warns_by(stall.idle) || !have_ended() {
+            return;
+        } else if !is_unused() {
             ", and every thread that sent one has ended"
+        } else if !has_work_under_way() {
+            ", and no thread has ever sent one"
         } else {
             return;
         };

@@ -129,9 +129,9 @@ impl<K: Debug + Send + Sync, M: Send, D: Send> Withdraw for Table<K, M, D> {
 
 /// A mistyped key leaves a producer and a consumer waiting side by side.
 impl<K: Debug + Send + Sync, M: Send, D: Send> Suspect for Table<K, M, D> {
-    fn look(&self, Stall { idle, .. }: Stall) {
+    fn look(&self, Stall { idle, .. }: Stall) -> bool {
         if !self.policy.warns_by(idle) {
-            return;
+            return false;
         }
         let mut state = self.state.lock();
         let latest = |side| {
@@ -157,6 +157,7 @@ impl<K: Debug + Send + Sync, M: Send, D: Send> Suspect for Table<K, M, D> {
             );
             self.policy.warn(message, Vec::new());
         }
+        newest.is_some()
     }
 }
 

@@ -180,6 +180,15 @@ impl Shared {
         self.sleep.census().1
     }
 
+    /// Whether any of its threads is awake.
+    pub(super) fn is_busy(&self) -> bool {
+        self.sleep.census().0 != 0
+    }
+
+    pub(super) fn wait_policy(&self) -> &WaitPolicy {
+        &self.options.policy
+    }
+
     /// Makes sure that a task just queued will be found.
     #[inline]
     fn demand(self: &Arc<Self>) {

@@ -107,6 +107,14 @@ pub(crate) fn open() {
     with_board(|_| Some(()));
 }
 
+/// Whether a wait of this process for other ranks is on the record.
+pub(crate) fn waits_for_ranks() -> bool {
+    let read =
+        |words: &Words| bytemuck::cast::<_, Slot>(words.each_ref().map(|it| it.load(Relaxed)));
+    let used = with_board(|board| Some(&board.slots[1..board.header.slots as usize]));
+    used.is_some_and(|slots| slots.iter().any(|words| read(words).waits_for_ranks()))
+}
+
 /// A record, which is on the board until this is dropped.
 pub(crate) struct Entry {
     slot: &'static Words,

@@ -58,6 +58,9 @@ pub(super) struct Slot {
 
 const _: () = assert!(SLOT_BYTES == 512);
 
+/// The last of the flags.
+const UNAWAITED: u32 = 1 << 4;
+
 const KINDS: [Kind; 7] = [
     Kind::Member,
     Kind::Collective,
@@ -99,6 +102,14 @@ impl Header {
 }
 
 impl Slot {
+    /// Whether it holds a wait for other ranks, and somebody cares for that to end.
+    pub(super) fn waits_for_ranks(&self) -> bool {
+        let kinds = [Kind::Collective, Kind::Send, Kind::Receive, Kind::Meeting];
+        self.checksum != 0
+            && self.flags & UNAWAITED == 0
+            && kinds.iter().any(|&kind| kind as u32 == self.kind)
+    }
+
     pub(super) fn new(record: &Record) -> Self {
         let place = &record.place;
         let flags = [

@@ -15,7 +15,7 @@ use std::fmt::{self, Write};
 use std::ops::Range;
 use std::time::Duration;
 
-pub(crate) use board::{Entry, now, open, this_thread};
+pub(crate) use board::{Entry, now, open, this_thread, waits_for_ranks};
 
 /// Shorter waits are part of a job's ordinary life, and pay nothing for the record.
 pub(crate) const DELAY: Duration = Duration::from_millis(20);

@@ -6,6 +6,10 @@ use super::Record;
 
 pub(crate) fn open() {}
 
+pub(crate) fn waits_for_ranks() -> bool {
+    false
+}
+
 pub(crate) enum Entry {}
 
 impl Entry {

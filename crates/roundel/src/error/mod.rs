@@ -1,5 +1,7 @@
 //! The one error type, cheap to clone so that it can travel to everyone who waits.
 
+mod unread;
+
 use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
@@ -65,6 +67,8 @@ struct Details {
     cause: Option<Arc<dyn StdError + Send + Sync>>,
     /// The failure that this is a [consequence](Error::consequence) of.
     origin: Option<Error>,
+    /// If it is the failure of background work.
+    watch: Option<unread::Watch>,
 }
 
 impl Error {
@@ -77,6 +81,7 @@ impl Error {
             ranks: Vec::new(),
             cause: None,
             origin: None,
+            watch: None,
         }))
     }
 
@@ -126,6 +131,7 @@ impl Error {
             message: format!("{context}: {self}"),
             ranks: self.0.ranks.clone(),
             origin: self.0.origin.clone(),
+            watch: self.0.watch.clone(),
             cause: Some(self.0.cause.clone().unwrap_or_else(|| Arc::new(self))),
         }))
     }
@@ -137,6 +143,7 @@ impl Error {
         let mut error = origin.clone().context(context);
         let details = Arc::make_mut(&mut error.0);
         details.ranks.clone_from(&self.0.ranks);
+        details.watch.clone_from(&self.0.watch);
         details.origin = Some(origin);
         error
     }
