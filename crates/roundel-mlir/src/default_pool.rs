@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use roundel::__private::foreign;
 use roundel::__private::prelude::*;
+use roundel::__private::{PerProcess, foreign};
 use roundel::task::{Executor, Job, Pool, Spawner};
 use roundel::{Error, Result};
 
@@ -12,15 +12,16 @@ use crate::{complain, pin};
 
 const THREADS: &str = "ROUNDEL_THREADS";
 
-static SPAWNER: OnceLock<Spawner> = OnceLock::new();
-
-/// The pool and the process that has its threads. A forked child has none to wait for.
-static POOL: Mutex<Option<(Arc<Pool>, u32)>> = Mutex::new(None);
+/// A forked child starts a pool of its own.
+static SPAWNER: PerProcess<OnceLock<Spawner>> = PerProcess::new();
+static POOL: PerProcess<Mutex<Option<Arc<Pool>>>> = PerProcess::new();
 
 /// Lets `use_it` have the thread's current spawner, or else the default pool's.
 #[inline]
 pub(crate) fn with_spawner<T>(use_it: impl FnOnce(&Spawner) -> T) -> T {
-    Spawner::with_current(|current| use_it(current.unwrap_or_else(|| SPAWNER.get_or_init(start))))
+    Spawner::with_current(|current| {
+        use_it(current.unwrap_or_else(|| SPAWNER.get().get_or_init(start)))
+    })
 }
 
 fn start() -> Spawner {
@@ -39,7 +40,7 @@ fn start() -> Spawner {
         }
     };
     let spawner = pool.spawner().clone();
-    *lock() = Some((pool.into(), std::process::id()));
+    *lock() = Some(pool.into());
     pin::keep_mapped(at_exit as *const _);
     // SAFETY: this library has just been pinned, so the handler stays mapped.
     unsafe { libc::atexit(at_exit) };
@@ -64,16 +65,14 @@ impl Executor for OnTheSpot {
     }
 }
 
-fn lock() -> MutexGuard<'static, Option<(Arc<Pool>, u32)>> {
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock() -> MutexGuard<'static, Option<Arc<Pool>>> {
+    POOL.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Waits for the tasks that can still finish. Says whether that was all of them.
 pub(crate) fn drain() -> bool {
-    let ours = lock()
-        .clone()
-        .filter(|(_, owner)| *owner == std::process::id());
-    ours.is_some_and(|(pool, _)| foreign::drain(&pool))
+    let pool = lock().clone();
+    pool.is_some_and(|pool| foreign::drain(&pool))
 }
 
 /// Tasks that are blocked for good are left where they are, and the threads with them.

@@ -19,6 +19,7 @@ use crate::buffer::Buffer;
 use crate::cell::Cell;
 use crate::device::Device;
 use crate::error::{OrRaise, invalid};
+use crate::lifecycle::Work;
 use crate::{cuda, lifecycle, lock};
 
 /// The results of an execution, and its end.
@@ -90,8 +91,8 @@ pub(crate) fn issue<'py>(
     let issued = match cuda::place(handle) {
         Some(place) => {
             let step = cuda::Step::new(function, arguments, place);
-            let launched =
-                execution.launch(|launch| lifecycle::enter(|py| step.launch(py, launch)));
+            let work = Work::new();
+            let launched = execution.launch(|launch| work.run(|py| step.launch(py, launch)));
             launched.map_err(Error::from)
         }
         None => Step::issue(execution, function, arguments),
@@ -116,8 +117,9 @@ impl Step {
             arguments,
             results: usages.clone(),
         };
+        let work = Work::new();
         let (results, done) = execution
-            .run_untyped(|inputs, outputs| lifecycle::enter(|py| step.run(py, inputs, outputs)))?;
+            .run_untyped(|inputs, outputs| work.run(|py| step.run(py, inputs, outputs)))?;
         let held: roundel::Result<_> = results.iter().map(roundel::Buffer::own_usage).collect();
         *lock(&usages) = held?;
         Ok((results, done))

@@ -12,7 +12,7 @@ use crate::cell::{Cell, Value};
 use crate::device::Device;
 use crate::error::OrRaise;
 use crate::feed::{Feed, Infeed, Outfeed};
-use crate::lifecycle::{self, Local};
+use crate::lifecycle::{self, Local, Work};
 use crate::lock;
 use crate::wait::{blocking, deadline_or_forever};
 
@@ -161,8 +161,9 @@ impl Runtime {
         args: Py<PyTuple>,
         kwargs: Option<Py<PyDict>>,
     ) -> PyResult<Cell> {
+        let work = Work::new();
         let task = || {
-            lifecycle::enter(|py| {
+            work.run(|py| {
                 let (function, args) = (function.into_bound(py), args.into_bound(py));
                 let kwargs = kwargs.map(|it| it.into_bound(py));
                 Value::kept(lifecycle::call(&function, &args, kwargs.as_ref())?)

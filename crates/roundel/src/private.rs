@@ -5,8 +5,10 @@
 
 pub use crate::collective::api::PostedReceive;
 pub use crate::runtime::platform::{CudaDriver, MpiLibrary, Platform};
+pub use crate::task::stall::any_pool_is_busy;
 pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
+pub use crate::wait::fork::PerProcess;
 pub use crate::wait::interruptible;
 
 /// The name by which the CUDA driver is opened.

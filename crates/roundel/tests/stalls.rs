@@ -269,3 +269,15 @@ fn a_cell_waits_for_work_in_silence() {
     wait(&computed);
     rig.assert_silent();
 }
+
+#[test]
+fn an_execution_that_waits_for_a_later_one_is_told() {
+    let rig = Rig::new();
+    let device = &rig.runtime.devices()[0];
+    rig.assert_warns(&["waits for a cell"], |until| {
+        let own = device.clone();
+        let wait = move || drop(own.execute("later").run(|| ()).unwrap().wait_until(until));
+        // This thread has no policy of the runtime's, and so keeps quiet.
+        device.execute("earlier").run(wait).unwrap().wait().unwrap();
+    });
+}

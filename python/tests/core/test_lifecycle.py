@@ -78,8 +78,8 @@ EXITS = {
     "queued steps": """
     (device,) = roundel.Runtime().devices
     values = device.put(np.zeros(1000), copy=None)
-    for _ in range(5000):
-        (values,) = device.execute(lambda it: time.sleep(0.05), values, donate=[0])
+    for _ in range(500):
+        (values,) = device.execute(lambda it: time.sleep(0.001), values, donate=[0])
     """,
     "blocked steps and tasks": """
     runtime, started = roundel.Runtime(workers=3), threading.Barrier(4)
@@ -129,7 +129,31 @@ EXITS = {
 @pytest.mark.parametrize("work", EXITS)
 def test_the_interpreter_exits_cleanly_with(work):
     done = run_python(EXITS[work] + "sys.exit(3)")
-    assert (done.returncode, done.stderr) == (3, "")
+    lost = "roundel: warning: the exit has cut short 3 of the tasks and steps\n"
+    assert (done.returncode, done.stderr) == (3, lost * work.startswith("blocked"))
+
+
+def test_the_exit_runs_what_is_queued():
+    program = """
+    runtime = roundel.Runtime(workers=1)
+    (device,) = runtime.devices
+    (slow,) = device.execute(lambda out: time.sleep(0.2), outputs=[(1, int)])
+    device.execute(lambda it: print("saved"), slow)
+    runtime.spawn(print, "saved")
+    """
+    assert_quiet_success(run_python(program), "saved\n" * 2)
+
+
+def test_the_exit_does_not_wait_for_work_that_goes_on_for_ever():
+    program = """
+    runtime = roundel.Runtime()
+    def again():
+        runtime.spawn(again)
+    again()
+    """
+    done = run_python(program)
+    assert done.returncode == 0
+    assert "cut short" in done.stderr
 
 
 def test_the_exit_waits_for_a_step_that_is_running():

@@ -67,5 +67,6 @@ def test_numpy_gets_whatever_a_handler_raises_and_gets_it_once():
             read(pending)
         except kind:
             print(device.put(1).__array__())
+    gate.set_result(None)
     """
     assert_quiet_success(run_python(program), "1\n1\n")

@@ -41,7 +41,7 @@ def test_work_that_fails_unread_is_reported_once(work):
         "runtime.spawn(fail).add_done_callback(lambda cell: cell.exception())",
         "async def wait(): await runtime.spawn(fail)\ntry: asyncio.run(wait())\nexcept roundel.Error: pass",
         "a, b = runtime.devices[0].execute(fail, outputs=[(1, int)] * 2)\ntry: b.numpy()\nexcept roundel.Error: pass",
-        "roundel.Communicator.threads(1)[0].background.receive(np.ones(1), 0).cancel()",
+        "(comm,) = roundel.Communicator.threads(1)\ncomm.background.receive(np.ones(1), 0).cancel()",
     ],
 )
 def test_a_failure_that_was_read_is_not_reported(read):
@@ -83,7 +83,7 @@ def test_a_forked_child_keeps_an_array_that_its_parent_drops():
     weights[:] = 7
     saver = fork.Process(target=lambda: dropped.wait() and print(set(weights.tolist())))
     saver.start()
-    weights = comm.zeros(1)
+    weights = comm.zeros(1, "f4")
     dropped.set()
     saver.join()
     """

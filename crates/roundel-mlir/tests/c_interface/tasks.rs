@@ -138,3 +138,23 @@ fn a_continuation_released_after_its_runtime_has_gone_still_runs() {
     ran.try_recv().unwrap();
     join(token);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_forked_child_gets_a_default_pool_of_its_own() {
+    let runs_beside_its_caller = || {
+        let (sender, ran) = mpsc::channel();
+        let token = launch(move || sender.send(()).unwrap());
+        ran.recv_timeout(std::time::Duration::from_secs(60)).is_ok() && !join(token)
+    };
+    assert!(runs_beside_its_caller());
+    let mut status = -1;
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit((!runs_beside_its_caller()).into());
+        }
+        libc::waitpid(child, &raw mut status, 0);
+    }
+    assert_eq!(status, 0);
+}

@@ -32,10 +32,10 @@ pub(super) struct Watch {
 
 impl Error {
     /// This error as the outcome of `work`, to be reported unless somebody reads it. If it comes from the
-    /// failure of other work, the two are one failure.
+    /// failure of other work, the two are one failure. Work that was called off has not failed.
     #[cold]
     pub(crate) fn of_work(self, work: &str) -> Self {
-        if self.0.watch.is_some() {
+        if self.0.watch.is_some() || self.kind() == ErrorKind::Cancelled {
             self.leave_unread();
             return self;
         }
@@ -50,13 +50,9 @@ impl Error {
         self.watched_as(failure, false)
     }
 
-    /// As [`Self::of_work`], for a call that its caller may have called off.
     #[cold]
     pub(crate) fn of_call(self) -> Self {
-        match self.kind() {
-            ErrorKind::Cancelled => self,
-            _ => self.of_work("a background call"),
-        }
+        self.of_work("a background call")
     }
 
     /// A clone for a reader.

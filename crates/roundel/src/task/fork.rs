@@ -1,4 +1,4 @@
-//! Lets a forked child make pools and cells of its own.
+//! Lets a forked child make pools and cells of its own, and keeps it out of its parent's pools.
 //!
 //! Two tables are shared by the whole process. If another thread held the lock of one at a fork, the
 //! child would find it held for ever. So the thread that forks holds them all meanwhile.
@@ -36,11 +36,16 @@ mod linux {
         let _ = HELD.try_with(Cell::take);
     }
 
+    extern "C" fn in_child() {
+        after();
+        pool::forget_inherited();
+    }
+
     pub(super) fn install() {
         static INSTALLED: AtomicBool = AtomicBool::new(false);
         if !INSTALLED.load(Relaxed) && !INSTALLED.swap(true, Relaxed) {
             // SAFETY: the handlers do not unwind, and no thread forks while it has one of the locks.
-            unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+            unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) };
         }
     }
 

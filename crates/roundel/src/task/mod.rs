@@ -37,7 +37,7 @@ mod recycle;
 mod relief;
 mod slot;
 mod spawner;
-mod stall;
+pub(crate) mod stall;
 mod state;
 mod successor;
 mod token;
@@ -56,7 +56,6 @@ pub use pool::{Pool, PoolBuilder};
 #[cfg(not(roundel_loom))]
 pub(crate) use relief::{Relief, with_relief};
 pub use spawner::{Spawner, spawn};
-pub(crate) use stall::has_work_under_way;
 pub use token::Token;
 pub(crate) use trampoline::together;
 pub use value::{Value, ValueWriter};

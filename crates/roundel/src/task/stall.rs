@@ -9,10 +9,15 @@ use crate::WaitPolicy;
 use crate::wait::record;
 use crate::wait::stall::Stall;
 
-/// Whether a task is running, if only asleep, or a call is waiting for ranks under a policy of its own.
-pub(crate) fn has_work_under_way() -> bool {
+/// Whether a task is running or about to be, and is not blocked in Roundel.
+pub fn any_pool_is_busy() -> bool {
     let is_busy = |spawner: &Spawner| spawner.pool().is_some_and(pool::Shared::is_busy);
-    pool::directory::pools().values().any(is_busy) || record::waits_for_ranks()
+    pool::directory::pools().values().any(is_busy)
+}
+
+/// A call that waits for other ranks has a policy of its own.
+pub(crate) fn has_work_under_way() -> bool {
+    any_pool_is_busy() || record::waits_for_ranks()
 }
 
 #[cold]

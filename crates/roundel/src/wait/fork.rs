@@ -81,20 +81,24 @@ fn count_forks() {
 }
 
 /// A static that a forked child makes anew, so that it never finds a lock in it held.
-pub(crate) struct PerProcess<T: 'static> {
+pub struct PerProcess<T: 'static> {
     current: AtomicPtr<(Home, T)>,
     shares: PhantomData<&'static T>,
 }
 
 impl<T: Send + Sync + Default> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// The value is made when it is first asked for.
+    #[expect(clippy::new_without_default, reason = "it is only ever a static")]
+    pub const fn new() -> Self {
         Self {
             current: AtomicPtr::new(std::ptr::null_mut()),
             shares: PhantomData,
         }
     }
 
-    pub(crate) fn get(&self) -> &'static T {
+    /// This process's value.
+    #[inline]
+    pub fn get(&self) -> &'static T {
         loop {
             let seen = self.current.load(Acquire);
             // SAFETY: a value that has been published is never freed.

@@ -236,9 +236,9 @@ fn queued_collectives_follow_each_other_on_their_ranks_track() {
         for call in [early, issue(1)].into_iter().flatten() {
             call.wait()?;
         }
-        let [_running, _queued, last] = issue(0);
+        let calls = issue(0);
         ranks[0].abort(Error::other("enough"));
-        assert!(last.wait().is_err());
+        assert!(calls.into_iter().all(|call| call.wait().is_err()));
         Ok(())
     });
     let trace = stage.run(0);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use super::{Queue, Senders};
-use crate::task::has_work_under_way;
+use crate::task::stall::has_work_under_way;
 use crate::wait::registry::add_member;
 use crate::wait::stall::Stall;
 use crate::{Error, ErrorKind};

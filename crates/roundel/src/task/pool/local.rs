@@ -12,6 +12,7 @@ use super::{Shared, closed, directory, stack};
 use crate::task::executor::reject;
 use crate::task::node::{Claim, Node};
 use crate::task::spawner::Spawner;
+use crate::{Error, ErrorKind};
 
 /// How many forwarded or mapped cells a waiter looks through for the task behind them.
 const MAX_HOPS: usize = 8;
@@ -250,6 +251,10 @@ pub(in crate::task) fn release(task: Node) {
 
 #[cold]
 fn submit_as_stranger(spawner: &Spawner, pool: &Arc<Shared>, task: Node, now: Option<Rc<Local>>) {
+    if pool.home.is_elsewhere() {
+        let message = "this process is a forked child, and the pool belongs to its parent";
+        return reject(task, Error::new(ErrorKind::InvalidState, message));
+    }
     let free_to_move = now.is_none_or(|local| !local.is_working());
     match free_to_move
         .then(|| Local::join(spawner, pool, true))
@@ -261,6 +266,13 @@ fn submit_as_stranger(spawner: &Spawner, pool: &Arc<Shared>, task: Node, now: Op
             pool.demand();
         }
     }
+}
+
+/// A forked child has none of the threads of its parent's pools, so their tasks are to be rejected.
+#[cfg(all(target_os = "linux", not(any(roundel_loom, miri))))]
+pub(in crate::task) fn forget_inherited() {
+    std::mem::forget(std::mem::take(&mut *directory::pools()));
+    std::mem::forget(LOCAL.try_with(|slot| slot.0.try_borrow_mut().ok()?.take()));
 }
 
 /// Runs on this thread what it can of the work that `awaited` is waiting for.

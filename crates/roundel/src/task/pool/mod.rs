@@ -18,6 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
+#[cfg(all(target_os = "linux", not(any(roundel_loom, miri))))]
+pub(super) use self::local::forget_inherited;
 pub(crate) use self::local::without_waking;
 pub(super) use self::local::{help, is_needed, release, submit, while_blocked};
 use self::queues::Queues;
@@ -25,6 +27,7 @@ use self::sleep::{Duty, Sleep};
 pub(super) use self::stack::WORKER_STACK;
 use super::executor::reject;
 use super::spawner::{Backend, Spawner};
+use crate::wait::fork::Home;
 use crate::wait::{Signal, usable_cores};
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
@@ -88,6 +91,7 @@ impl PoolBuilder {
             started: AtomicUsize::new(0),
             reported: AtomicBool::new(false),
             options: self,
+            home: Home::here(),
         });
         let spawner = Spawner::over(Backend::Pool(shared.clone()));
         directory::insert(shared.id, spawner.clone());
@@ -169,6 +173,7 @@ pub(super) struct Shared {
     /// Whether running out of threads has been reported.
     reported: AtomicBool,
     options: PoolBuilder,
+    home: Home,
 }
 
 impl Shared {

@@ -15,6 +15,9 @@ const BLOCKED_FOR_GOOD: Duration = Duration::from_secs(1);
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if self.shared.home.is_elsewhere() {
+            return;
+        }
         if !Local::is_working_for(&self.shared) {
             return self.shared.shut_down();
         }

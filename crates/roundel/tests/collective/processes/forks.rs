@@ -122,3 +122,21 @@ fn a_forked_child_keeps_the_slices_that_its_parent_drops_and_no_others() {
         assert!(orphan());
     });
 }
+
+#[test]
+fn a_forked_child_is_refused_its_parents_pool() {
+    ensemble(1, |_| {
+        let pool = roundel::task::Pool::builder().workers(1).build().unwrap();
+        let works = |pool: &roundel::task::Pool| pool.spawner().spawn(|| Ok(7)).wait().copied();
+        assert_eq!(works(&pool).unwrap(), 7);
+        let pool = in_forked_child(pool, |pool| {
+            assert_error(
+                &works(&pool).unwrap_err(),
+                InvalidState,
+                &[],
+                "forked child",
+            );
+        });
+        assert_eq!(works(&pool).unwrap(), 7);
+    });
+}
