@@ -1,7 +1,8 @@
 // Times an MPI collective of f32s by the method of `roundel bench`: rewrite the input, wait at a
 // barrier, time one call, take the slowest rank, report the median. Prints a JSON object a size.
 //
-// Usage: collective NAME BYTES:CALLS...
+// Usage: collective NAME [late=MICROSECONDS] BYTES:CALLS...
+// With late=, the last rank computes for that long first, and a call counts from its arrival.
 
 #include <mpi.h>
 #include <stdbool.h>
@@ -14,7 +15,7 @@
 // the others their last element.
 enum { PERIOD = 1021, UNTIMED_CALLS = 3, ALIGNMENT = 128 };
 
-static int rank, ranks;
+static int rank, ranks, late_us;
 
 // `count` is the length of the larger buffer, and `block` each rank's part of that.
 struct buffers {
@@ -37,6 +38,11 @@ static float sum_at(long position) {
 
 static void all_reduce(struct buffers b) {
   MPI_Allreduce(MPI_IN_PLACE, b.input, b.count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+static void started_all_reduce(struct buffers b) {
+  MPI_Request request;
+  MPI_Iallreduce(MPI_IN_PLACE, b.input, b.count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 static float all_reduced(struct buffers b, long phase, int at) { return sum_at(phase + at); }
 
@@ -86,6 +92,7 @@ struct collective {
 
 static const struct collective COLLECTIVES[] = {
     {"all-reduce", all_reduce, all_reduced, WHOLE, IN_PLACE},
+    {"started-all-reduce", started_all_reduce, all_reduced, WHOLE, IN_PLACE},
     {"all-gather", all_gather, gathered, BLOCK, WHOLE},
     {"reduce-scatter", reduce_scatter, scattered, WHOLE, BLOCK},
     {"broadcast", broadcast, from_root, WHOLE, IN_PLACE},
@@ -106,7 +113,7 @@ static void *allocate(size_t bytes) {
 }
 
 static int ascending(const void *left, const void *right) {
-  double a = *(const double *)left, b = *(const double *)right;
+  long a = *(const long *)left, b = *(const long *)right;
   return (a > b) - (a < b);
 }
 
@@ -127,7 +134,7 @@ static double median_nanoseconds(const struct collective *collective, int count,
   bool in_place = collective->output == IN_PLACE;
   b.input = allocate(inputs * sizeof(float));
   b.output = in_place ? b.input : allocate(outputs * sizeof(float));
-  double *times = allocate(calls * sizeof *times);
+  long *starts = allocate(calls * sizeof *starts), *times = allocate(calls * sizeof *times);
   for (int call = -UNTIMED_CALLS; call < calls; call++) {
     int phase = (call + UNTIMED_CALLS) % PERIOD;
     for (long at = 0; at < inputs; at += PERIOD) {
@@ -135,18 +142,24 @@ static double median_nanoseconds(const struct collective *collective, int count,
       memcpy(b.input + at, pattern + phase, length * sizeof(float));
     }
     MPI_Barrier(MPI_COMM_WORLD);
+    if (late_us && rank == ranks - 1)
+      for (long until = nanoseconds() + 1000L * late_us; nanoseconds() < until;) continue;
     long start = nanoseconds();
     collective->call(b);
-    if (call >= 0) times[call] = nanoseconds() - start;
+    long end = nanoseconds(), origin = late_us ? 0 : start;
+    if (call >= 0) starts[call] = start - origin, times[call] = end - origin;
     for (int at = call == -1 ? 0 : outputs - 1; at < outputs; at++)
       if (b.output[at] != collective->result_at(b, phase, at))
         fail("wrong result of", collective->name);
   }
-  MPI_Allreduce(MPI_IN_PLACE, times, calls, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, starts, calls, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, times, calls, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
+  for (int call = 0; call < calls; call++) times[call] -= starts[call];
   qsort(times, calls, sizeof *times, ascending);
   double median = times[calls / 2];
   if (!in_place) free(b.output);
   free(b.input);
+  free(starts);
   free(times);
   return median;
 }
@@ -161,9 +174,9 @@ int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  if (argc < 3) fail("usage:", "collective NAME BYTES:CALLS...");
+  if (argc < 3) fail("usage:", "collective NAME [late=MICROSECONDS] BYTES:CALLS...");
   const struct collective *collective = find(argv[1]);
-  for (int index = 2; index < argc; index++) {
+  for (int index = 2 + (sscanf(argv[2], "late=%d", &late_us) == 1); index < argc; index++) {
     long bytes;
     int calls;
     if (sscanf(argv[index], "%ld:%d", &bytes, &calls) != 2 || bytes < 4 || bytes >> 33 || calls < 1)

@@ -16,8 +16,8 @@ from pathlib import Path
 import plot
 from peers import PEERS, TARGET, Command, Peer, run
 
-# Those in collective.c.
-COLLECTIVES = [
+# What can be timed: its words for `roundel bench`, and for collective.c.
+PLAIN = [
     "all-reduce",
     "all-gather",
     "reduce-scatter",
@@ -25,6 +25,10 @@ COLLECTIVES = [
     "all-to-all",
     "send-receive",
 ]
+COLLECTIVES = {name: ([name], [name]) for name in PLAIN} | {
+    "late-all-reduce": (["all-reduce", "--late", "1000"], ["all-reduce", "late=1000"]),
+    "started-all-reduce": (["all-reduce", "--started"], ["started-all-reduce"]),
+}
 # The ways to run Roundel: each one's title, and its flags for `roundel bench`.
 MODES = {
     "private": ("Roundel", ["--transport", "processes", "--memory", "private"]),
@@ -56,8 +60,9 @@ def compare(
     collective: str, ranks: int, peers: Sequence[Peer], options: argparse.Namespace
 ) -> Table:
     """Runs the contenders in turns. The peers make as many calls as Roundel did."""
+    ours, theirs = COLLECTIVES[collective]
     bench: Command = [
-        *(TARGET / "release" / "roundel", "bench", collective, "--json"),
+        *(TARGET / "release" / "roundel", "bench", *ours, "--json"),
         *("--ranks", str(ranks), "--sizes", options.sizes),
     ]
     has_floor = collective == "all-reduce" and ranks == 2 <= options.cores
@@ -70,7 +75,7 @@ def compare(
             runs.setdefault(title, []).append([row["median_us"] for row in rows])
             if floor:
                 runs.setdefault(FLOOR, []).append([row["floor_us"] for row in rows])
-        work = [collective, *(f"{row['bytes']}:{row['calls']}" for row in rows)]
+        work = [*theirs, *(f"{row['bytes']}:{row['calls']}" for row in rows)]
         for peer in peers:
             times = measure([*peer.command(ranks, options.cores), *work], ranks)
             runs.setdefault(peer.title, []).append([row["median_us"] for row in times])
@@ -131,7 +136,7 @@ def parse_options(usable_cores: int) -> argparse.Namespace:
         "--collectives",
         nargs="+",
         choices=COLLECTIVES,
-        default=COLLECTIVES,
+        default=list(COLLECTIVES),
         help="what to time",
     )
     add(

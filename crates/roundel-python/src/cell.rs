@@ -75,6 +75,7 @@ impl Cell {
         finish: impl FnOnce(M) -> Result<Value> + Send + 'static,
     ) -> Self {
         let (resolver, cell) = AsyncCell::pending();
+        cell.token().follow(work.token());
         (work.token().clone()).watch(|_| {
             let result = work.wait().map_err(Error::from).and_then(finish);
             resolver.complete(result.map_err(Error::of_call));
@@ -114,6 +115,7 @@ impl Cell {
             Some(outcome) => outcome,
             None => {
                 let waited = blocking(py, || {
+                    receipt.inspect(|it| it.drive(deadline));
                     let _waiting = receipt.and_then(Receipt::waiting);
                     cell.wait_until(deadline)
                 })?;

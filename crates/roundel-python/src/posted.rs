@@ -50,6 +50,13 @@ impl Posted {
         }
     }
 
+    /// Call this as a wait begins, without the GIL.
+    pub(crate) fn drive(&self, deadline: Instant) {
+        if let Some((receive, end)) = self.0.here() {
+            receive.drive_until(end, deadline);
+        }
+    }
+
     pub(crate) fn waiting(&self) -> Option<Waiting> {
         let receive = self.unfinished()?;
         receive.wait_began();

@@ -69,7 +69,7 @@ pub mod prelude {
         fn post_receive[M: AsMut<[u8]> + Send + 'static](
             &self, from: Route, data: M, on_end: impl FnOnce(M, Result<Received>) + Send + 'static
         ) -> super::PostedReceive = (self, from, data, on_end);
-        fn hasten(&self, token: &Token, limit: Duration) -> () = (self, token, limit);
+
         fn missing_ranks(&self) -> Vec<usize> = (self);
         fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> = (self, op, input);
     }
@@ -90,6 +90,7 @@ pub mod prelude {
     expose! { PrivateToken for Token:
         fn watch(&self, waiter: impl FnOnce(Option<&Error>) + Send + 'static) -> () = (self, waiter);
         fn has_succeeded(&self) -> bool = (self);
+        fn follow(&self, source: &Token) -> () = (self, source);
     }
 
     expose! { PrivateError for Error:

@@ -1,5 +1,6 @@
 //! One rank's part in one collective of one size: its call, its input, and what it must receive.
 
+use super::memory::Memory;
 use super::options::{Collective, Options};
 use super::pattern::{Pattern, Recipe};
 use roundel::Result;
@@ -163,6 +164,19 @@ impl Case {
             collective if collective.is_in_place() => group.run_in_place(&self.op, input),
             _ => group.run(&self.op, input, output),
         }
+    }
+
+    /// Starts the call, and waits for it.
+    #[inline]
+    pub(super) fn start(
+        &self,
+        group: &Communicator,
+        [input, output]: [Memory; 2],
+    ) -> Result<[Memory; 2]> {
+        Ok(match self.collective.is_in_place() {
+            true => [group.start_in_place(&self.op, input).wait()?, output],
+            false => group.start(&self.op, input, output).wait()?.into(),
+        })
     }
 
     /// How many elements of the `result` of a call are wrong.

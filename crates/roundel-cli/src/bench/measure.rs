@@ -11,7 +11,7 @@ use super::pattern::Recipe;
 use roundel::Result;
 use roundel::collective::Communicator;
 use roundel::tensor::{DType, Reduce};
-use std::time::Instant;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 /// Contenders take up to this many turns, so that a change in the machine's load touches them all.
 const MOST_TURNS: usize = 20;
@@ -41,7 +41,8 @@ pub(super) fn measure(
         case: Case::new(options, Recipe { dtype, reduce }, group.rank(), size),
         floor,
         calls: 0,
-        nanoseconds: Vec::new(),
+        starts: Vec::new(),
+        ends: Vec::new(),
         wrong: 0,
     };
     let mut all: Vec<_> = options
@@ -53,20 +54,24 @@ pub(super) fn measure(
 
     let in_place = options.collective.is_in_place();
     let longest = |bytes: fn(&Case) -> usize| all.iter().map(|c| bytes(&c.case)).max().unwrap_or(0);
-    let mut rank = Rank {
-        group,
-        input: Memory::new(group, options, longest(Case::input_bytes))?,
-        output: (!in_place)
-            .then(|| Memory::new(group, options, longest(Case::result_bytes)))
-            .transpose()?,
+    let output_bytes = if in_place {
+        0
+    } else {
+        longest(Case::result_bytes)
     };
+    let mut memory = [
+        Memory::new(group, options, longest(Case::input_bytes))?,
+        Memory::new(group, options, output_bytes)?,
+    ];
+    let rank = Rank { group, options };
 
     let calls = options.calls(size);
     let turns = (calls / LEAST_CALLS_A_TURN).clamp(1, MOST_TURNS);
     for turn in 0..turns {
         let checked = if turn == 0 { WARM_UP_CALLS } else { 1 };
         for contender in &mut all {
-            rank.take_turn(contender, checked, (calls + turn) / turns)?;
+            // All contenders use the same memory, so that none is luckier in its pages.
+            memory = rank.take_turn(contender, memory, checked, (calls + turn) / turns)?;
         }
     }
 
@@ -88,69 +93,119 @@ struct Contender {
     floor: Option<(Floor, Option<Memory>)>,
     /// All calls so far, timed or not.
     calls: usize,
-    nanoseconds: Vec<u64>,
+    /// Of the timed calls, in nanoseconds. Unless a rank is late, each counts from its own start.
+    starts: Vec<u64>,
+    ends: Vec<u64>,
     wrong: u64,
 }
 
 impl Contender {
     fn into_row(mut self, group: &Communicator) -> Result<Row> {
-        group.all_reduce(&mut self.nanoseconds, Reduce::Max)?;
+        group.all_reduce(&mut self.starts, Reduce::Max)?;
+        group.all_reduce(&mut self.ends, Reduce::Max)?;
         group.all_reduce(std::slice::from_mut(&mut self.wrong), Reduce::Sum)?;
-        self.nanoseconds.sort_unstable();
-        let calls = self.nanoseconds.len();
+        let times = self.starts.iter().zip(&self.ends);
+        let mut times: Vec<_> = times
+            .map(|(start, end)| end.saturating_sub(*start))
+            .collect();
+        times.sort_unstable();
+        let calls = times.len();
         Ok(Row {
             recipe: self.case.recipe,
             count: self.case.count,
             calls,
-            median_us: self.nanoseconds[calls / 2] as f64 / 1e3,
+            median_us: times[calls / 2] as f64 / 1e3,
             floor_us: None,
             wrong: self.wrong,
         })
     }
 }
 
-/// All contenders use the same memory, so that none is luckier in its pages.
 struct Rank<'a> {
     group: &'a Communicator,
-    input: Memory,
-    output: Option<Memory>,
+    options: &'a Options,
+}
+
+/// A clock that all the processes of a host share.
+fn nanoseconds() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 
 impl Rank<'_> {
     /// Makes `checked` calls whose whole result is checked, then `timed` ones, where only the last
     /// element is: a rank that checked more would take a core from those still being timed.
-    fn take_turn(&mut self, contender: &mut Contender, checked: usize, timed: usize) -> Result<()> {
+    fn take_turn(
+        &self,
+        contender: &mut Contender,
+        mut memory: [Memory; 2],
+        checked: usize,
+        timed: usize,
+    ) -> Result<[Memory; 2]> {
         let Contender { case, floor, .. } = contender;
-        let (mut floor, memory) = match floor {
-            Some((floor, memory)) => (Some(floor), memory.as_mut()),
-            None => (None, None),
-        };
-        let input = memory.unwrap_or(&mut self.input).first(case.input_bytes());
-        let result_bytes = case.result_bytes();
-        let mut output = self
-            .output
+        let (mut floor, mut own) = floor
             .as_mut()
-            .map(|output| output.first(result_bytes));
+            .map(|(floor, own)| (floor, own.as_mut()))
+            .unzip();
+        let mut swap = |memory: &mut Memory| {
+            own.iter_mut()
+                .flatten()
+                .for_each(|own| std::mem::swap(*own, memory))
+        };
+        swap(&mut memory[0]);
+        let in_place = self.options.collective.is_in_place();
+        memory[0].limit(case.input_bytes());
+        memory[1].limit(if in_place { 0 } else { case.result_bytes() });
         for step in 0..checked + timed {
-            let call = contender.calls + step;
-            case.write_input(call, input);
-            let time = if let Some(floor) = &mut floor {
-                floor.time(bytemuck::cast_slice_mut(input))?
-            } else {
-                self.group.barrier()?;
-                let start = Instant::now();
-                case.call(self.group, input, output.as_deref_mut().unwrap_or_default())?;
-                start.elapsed()
-            };
-            let result = output.as_deref().unwrap_or(input);
+            let (call, times) = (contender.calls + step, &mut [0; 2]);
+            case.write_input(call, memory[0].as_mut());
+            match &mut floor {
+                Some(floor) => {
+                    times[1] = floor
+                        .time(bytemuck::cast_slice_mut(memory[0].as_mut()))?
+                        .as_nanos() as u64
+                }
+                None => memory = self.time(case, memory, times)?,
+            }
+            let result = memory[usize::from(!in_place)].as_ref();
             contender.wrong += if step < checked {
                 case.count_wrong(call, result)
             } else {
-                contender.nanoseconds.push(time.as_nanos() as u64);
+                contender.starts.push(times[0]);
+                contender.ends.push(times[1]);
                 case.count_last_wrong(call, result)
             } as u64;
         }
+        swap(&mut memory[0]);
         contender.calls += checked + timed;
-        Ok(())
+        Ok(memory)
+    }
+
+    /// Makes one call, and notes its start and its end.
+    #[inline]
+    fn time(
+        &self,
+        case: &Case,
+        mut memory: [Memory; 2],
+        times: &mut [u64; 2],
+    ) -> Result<[Memory; 2]> {
+        let (group, late) = (self.group, self.options.late);
+        group.barrier()?;
+        if let Some(late) = late.filter(|_| group.rank() + 1 == group.size()) {
+            // It computes, as a late rank does. One that slept would come back to a cold core.
+            let until = Instant::now() + Duration::from_micros(late as u64);
+            while Instant::now() < until {}
+        }
+        let start;
+        if self.options.started {
+            start = nanoseconds();
+            memory = case.start(group, memory)?;
+        } else {
+            let [input, output] = memory.each_mut().map(Memory::as_mut);
+            start = nanoseconds();
+            case.call(group, input, output)?;
+        }
+        let (end, origin) = (nanoseconds(), if late.is_some() { 0 } else { start });
+        *times = [start, end].map(|time| time.saturating_sub(origin));
+        Ok(memory)
     }
 }

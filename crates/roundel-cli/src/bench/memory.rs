@@ -3,11 +3,15 @@
 use super::options::{MemoryKind, Options};
 use roundel::collective::Communicator;
 use roundel::{Error, ErrorKind, Result};
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 
 const ALIGNMENT: usize = 128;
 
-pub(super) struct Memory(Box<dyn DerefMut<Target = [u8]> + Send>);
+/// It gives a run of its bytes, which begins on a cache line.
+pub(super) struct Memory {
+    bytes: Box<dyn DerefMut<Target = [u8]> + Send>,
+    run: Range<usize>,
+}
 
 impl Memory {
     /// Room for `bytes`, of the kind that `options` ask for.
@@ -25,12 +29,29 @@ impl Memory {
     }
 
     pub(super) fn within(bytes: impl DerefMut<Target = [u8]> + Send + 'static) -> Self {
-        Self(Box::new(bytes))
+        Self {
+            bytes: Box::new(bytes),
+            run: 0..0,
+        }
     }
 
-    /// The first `bytes`, on cache lines of their own.
-    pub(super) fn first(&mut self, bytes: usize) -> &mut [u8] {
-        let start = self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        &mut self.0[start..start + bytes]
+    /// Has it give its first `bytes`.
+    pub(super) fn limit(&mut self, bytes: usize) {
+        let start = self.bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        self.run = start..start + bytes;
+    }
+}
+
+impl AsRef<[u8]> for Memory {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes[self.run.clone()]
+    }
+}
+
+impl AsMut<[u8]> for Memory {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.run.clone()]
     }
 }

@@ -61,6 +61,14 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(super) uneven: bool,
 
+    /// Start each call and then wait for it, instead of making a blocking one
+    #[arg(long)]
+    pub(super) started: bool,
+
+    /// Have the last rank come this many microseconds late, and time each call from its arrival
+    #[arg(long, value_name = "MICROSECONDS", value_parser = count(1_000_000))]
+    pub(super) late: Option<usize>,
+
     /// Timed calls for each line [default: from 20000 down to 5, by size and ranks]
     #[arg(long, value_parser = count(MAX_CALLS))]
     calls: Option<usize>,
@@ -141,6 +149,11 @@ impl Options {
             ("--root", self.root.is_some(), collective.has_root()),
             ("--uneven", self.uneven, collective.has_blocks()),
             ("--floor", self.floor, collective == Collective::AllReduce),
+            (
+                "--started",
+                self.started,
+                collective != Collective::SendReceive,
+            ),
         ];
         if let Some((flag, ..)) = flags.iter().find(|&&(_, given, applies)| given && !applies) {
             return invalid(format!("{flag} does not apply to {}", name(&collective)));
@@ -164,6 +177,9 @@ impl Options {
         }
         if collective == Collective::SendReceive && ranks < 2 {
             return invalid("send-receive needs at least 2 ranks".to_owned());
+        }
+        if self.floor && self.late.is_some() {
+            return invalid("--floor does not apply with --late".to_owned());
         }
         if self.floor && ranks != 2 {
             return invalid(format!("--floor needs --ranks 2, found {ranks}"));
@@ -206,6 +222,8 @@ impl Options {
 
     pub(super) fn calls(&self, size: usize) -> usize {
         let (_, usual) = CALLS[CALLS.partition_point(|&(most, _)| most < size)];
+        // Late calls take about a third of a second for each line.
+        let usual = self.late.map_or(usual, |late| usual.min(300_000 / late));
         self.calls
             .unwrap_or((usual / self.ranks.div_ceil(2)).max(5))
     }

@@ -68,6 +68,11 @@ fn heading(out: &mut impl Write, options: &Options) -> Result<()> {
     }
     let (collective, transport) = (name(&options.collective), name(&options.transport));
     let uneven = if options.uneven { "uneven " } else { "" };
+    let started = if options.started { "started " } else { "" };
+    let late = options
+        .late
+        .map(|late| format!(", late: {late} us"))
+        .unwrap_or_default();
     let root = root(options)
         .map(|root| format!(", root: {root}"))
         .unwrap_or_default();
@@ -77,7 +82,7 @@ fn heading(out: &mut impl Write, options: &Options) -> Result<()> {
         .unwrap_or_default();
     writeln!(
         out,
-        "# {uneven}{collective}, transport: {transport}{memory}, ranks: {}{root}",
+        "# {started}{uneven}{collective}, transport: {transport}{memory}, ranks: {}{root}{late}",
         options.ranks
     )?;
     let columns = &COLUMNS[..COLUMNS.len() - if options.floor { 0 } else { 2 }];
@@ -111,6 +116,8 @@ fn row(out: &mut impl Write, options: &Options, row: &Row) -> Result<()> {
         "ranks": options.ranks,
         "root": root(options),
         "uneven": options.uneven,
+        "started": options.started,
+        "late_us": options.late,
         "dtype": dtype,
         "op": reduce,
         "bytes": bytes,

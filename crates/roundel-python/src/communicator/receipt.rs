@@ -77,6 +77,10 @@ impl Receipt {
         self.may_be_seen.store(true, Relaxed);
     }
 
+    pub(crate) fn drive(&self, deadline: std::time::Instant) {
+        self.posted.drive(deadline);
+    }
+
     pub(crate) fn waiting(&self) -> Option<Waiting> {
         self.posted.waiting()
     }

@@ -23,10 +23,6 @@ use crate::error::{from_python, invalid};
 use crate::lock;
 use crate::wait::{blocking, check_not_reentered, duration, forever, in_collective};
 
-/// How long an asynchronous call waits for ranks that are in step with this one. If they come any
-/// later they have to wake a thread, which costs both sides more than this.
-const LINGERING: Duration = Duration::from_micros(4);
-
 #[derive(Clone)]
 struct State {
     /// `None` once the group has been destroyed.
@@ -198,10 +194,7 @@ impl Group {
             })?;
             return self.check(py, outcome).map(|()| py.None());
         }
-        let started = py.detach(|| {
-            let token = call.operands.prepare().map(|()| call.start(&comm));
-            token.inspect(|token| comm.hasten(token, LINGERING))
-        });
+        let started = py.detach(|| call.operands.prepare().map(|()| call.start(&comm)));
         let token = self.check(py, started.map_err(refuse))?;
         let task = Task::in_order(&self.context, options.name, token, call.operands, earlier);
         Ok(Py::new(py, task)?.into_any())

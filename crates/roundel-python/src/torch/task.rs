@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -19,9 +18,6 @@ use crate::lifecycle::Local;
 use crate::lock;
 use crate::posted::Posted;
 use crate::wait::{blocking, deadline_or_forever};
-
-/// How long a waiter drives its own call. Waking the progress thread is a small share of any more.
-const BEFORE_SLEEPING: Duration = Duration::from_micros(200);
 
 /// What a group's tasks share with it.
 pub(super) struct Context {
@@ -96,6 +92,7 @@ impl Task {
         if let Some(context) = &debtor {
             context.owed.fetch_add(1, Relaxed);
         }
+        outcome.token().follow(token);
         token.on_ready(move |result| {
             let result = result.map(|()| None).inspect(|_| operands.store());
             drop(operands);
@@ -156,6 +153,7 @@ impl Task {
     ) -> Self {
         if let Some(earlier) = earlier {
             let (resolver, both) = Token::pending();
+            both.follow(&token);
             token.on_ready(move |outcome| earlier.watch(|_| resolver.complete(outcome)));
             token = both;
         }
@@ -207,13 +205,10 @@ impl Task {
         if !token.is_resolved() {
             // A forked child has no thread that would end the call.
             self.context.storing.get(py)?;
-            let (deadline, comm) = (
-                deadline_or_forever(py, timeout)?,
-                self.context.comm.upgrade(),
-            );
+            let deadline = deadline_or_forever(py, timeout)?;
             blocking(py, || {
+                self.receives.iter().for_each(|it| it.drive(deadline));
                 let _waiting: Vec<_> = self.receives.iter().filter_map(|it| it.waiting()).collect();
-                comm.inspect(|comm| comm.hasten(token, BEFORE_SLEEPING));
                 _ = token.wait_until(deadline).inspect_err(Error::leave_unread);
             })?;
         }

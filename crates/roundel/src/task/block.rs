@@ -9,6 +9,9 @@ use crate::wait::record::{Kind, Record};
 use crate::wait::{self, Wait, Waited};
 use crate::{Error, ErrorKind, Result};
 
+/// How many cells a waiter looks through for the work behind them.
+const MAX_SOURCES: usize = 4;
+
 /// Runs `wait`, a call that blocks on something that Roundel cannot see: a channel, a lock, a file.
 ///
 /// Inside a task, a spare worker takes this one's place meanwhile. Inside a waiter, those queued
@@ -42,14 +45,41 @@ impl Node {
         }
         match self.is_resolved() {
             true => Ok(()),
-            false => self.spin_then_park(deadline, || false),
+            false => self.wait_after(self.drive(deadline), deadline, || false),
         }
     }
 
+    /// Has the first attendant of this node and its sources do their work here.
+    fn drive(&self, deadline: Option<Instant>) -> bool {
+        let mut chain =
+            std::iter::successors(Some(self.clone()), |node| node.source()).take(MAX_SOURCES);
+        chain
+            .find(|node| node.body().attendant().is_some())
+            .is_some_and(|node| {
+                let is_done = || node.is_resolved();
+                // The work's own callbacks may be what resolves this node.
+                trampoline::step_aside(|| {
+                    node.body()
+                        .attendant()
+                        .is_some_and(|it| it.drive(&is_done, deadline))
+                })
+            })
+    }
+
     /// Also returns once `give_up` holds. Whoever makes it so must then notify the node's signal.
-    #[inline(never)]
+    #[cfg(not(roundel_loom))]
     pub(super) fn spin_then_park(
         &self,
+        deadline: Option<Instant>,
+        give_up: impl Fn() -> bool,
+    ) -> Result<()> {
+        self.wait_after(false, deadline, give_up)
+    }
+
+    #[inline(never)]
+    fn wait_after(
+        &self,
+        has_spun: bool,
         deadline: Option<Instant>,
         give_up: impl Fn() -> bool,
     ) -> Result<()> {
@@ -58,19 +88,20 @@ impl Node {
         let look = |stall| stall::look(stall, &has_warned);
         let mut wait = Wait::new(deadline)
             .about(&|| Record::new(Kind::Cell, "a cell"))
-            .suspecting(&look);
+            .suspecting(&look)
+            .after_spinning(has_spun);
         if wait.spin(poll).is_some() {
             return Ok(());
         }
         self.state.park();
-        self.body().waited_for(true);
+        self.waited_for(true);
         let mut rest = || wait.yield_then_park(&self.signal, &mut poll);
         // A worker with tasks queued behind it gives up its place now, not when it comes to park.
         let waited = match pool::is_needed() {
             true => blocking(rest),
             false => rest(),
         };
-        self.body().waited_for(false);
+        self.waited_for(false);
         match waited {
             Waited::Ready(()) => Ok(()),
             _ => Err(Error::new(

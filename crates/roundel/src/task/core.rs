@@ -162,7 +162,7 @@ impl Node {
     pub(super) fn when_resolved(&self, waiter: Waiter) {
         match self.subscribe(waiter) {
             Some(waiter) => trampoline::run(self.error(), waiter, Vec::new()),
-            None => self.body().waited_for(true),
+            None => self.waited_for(true),
         }
     }
 
@@ -171,7 +171,7 @@ impl Node {
     pub(super) fn feed(&self, listener: Node) {
         match self.subscribe(Waiter::Node(listener)) {
             Some(waiter) => waiter.run(self.error()),
-            None => self.body().waited_for(true),
+            None => self.waited_for(true),
         }
     }
 }

@@ -49,6 +49,7 @@ pub use block::blocking;
 pub use cell::{AsyncCell, Resolved, Resolver};
 pub use executor::{Executor, Job};
 pub use group::Group;
+pub(crate) use node::Attendant;
 pub use pending::Pending;
 pub(crate) use pending::{Loan, Withdrawable};
 pub(crate) use pool::without_waking;

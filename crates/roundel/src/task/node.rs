@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::time::Instant;
 
 use super::core::Core;
 use super::recycle;
@@ -34,8 +35,9 @@ pub(super) trait Body: Send + Sync + 'static {
         None
     }
 
-    /// Someone has begun to wait for the node, or has ceased to. A callback never ceases.
-    fn waited_for(&self, _waiting: bool) {}
+    fn attendant(&self) -> Option<&dyn Attendant> {
+        None
+    }
 
     /// Whether a waiter may run the task now, given whether its stack has room for one.
     fn may_run_inline(&self, has_room: bool) -> bool {
@@ -47,6 +49,16 @@ pub(super) trait Body: Send + Sync + 'static {
 
     /// The task's pool or executor will never run it.
     fn reject(&self, _claim: Claim<'_>, _why: Error) {}
+}
+
+/// The side of a cell's producer that deals with its waiters. No method may unwind.
+pub(crate) trait Attendant: Send + Sync + 'static {
+    /// Someone has begun to wait for the cell, or has ceased to. A callback never ceases.
+    fn waited_for(&self, _waiting: bool) {}
+
+    /// Does the work on a waiter's thread until `is_done`. Returns whether it has spun in vain, so that
+    /// the waiter should park at once.
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool;
 }
 
 /// Proof of having won [`Node::claim`], so that no other thread is running this task.
@@ -161,6 +173,12 @@ impl Node {
                 .cast()
                 .as_ref()
         }
+    }
+
+    /// As [`Attendant::waited_for`].
+    #[inline]
+    pub(super) fn waited_for(&self, waiting: bool) {
+        self.body().attendant().inspect(|it| it.waited_for(waiting));
     }
 
     /// Tells nodes apart without keeping them alive.

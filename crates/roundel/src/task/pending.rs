@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::node::Attendant;
 use super::slot::{self, Reader, Writer};
 use super::token::Token;
 use crate::{Error, Result, Returned};
@@ -52,13 +53,20 @@ impl<M: Send + 'static> Pending<M> {
         (Loan(writer), Self { reader, withdrawal })
     }
 
-    /// For `work` that can be called off. `waited_for` hears of each wait's beginning and end.
+    #[inline]
+    pub(crate) fn attended(memory: M, attendant: impl Attendant) -> (Loan<M>, Self) {
+        let (writer, reader) = slot::attended_pair(memory, attendant);
+        let withdrawal = None;
+        (Loan(writer), Self { reader, withdrawal })
+    }
+
+    /// For `work` that can be called off.
     pub(crate) fn withdrawable(
         memory: M,
         work: impl Withdrawable<M> + 'static,
-        waited_for: impl Fn(bool) + Send + Sync + 'static,
+        attendant: impl Attendant,
     ) -> (Loan<M>, Self) {
-        let (writer, reader) = slot::observed_pair(memory, waited_for);
+        let (writer, reader) = slot::attended_pair(memory, attendant);
         let withdrawal = Some(Box::new(Withdrawal {
             work: Box::new(work),
             may_be_seen: false.into(),

@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
-use super::node::{Body, Claim, Node, NodeOf};
+use super::node::{Attendant, Body, Claim, Node, NodeOf};
 use super::token::Token;
 use crate::error::contain;
 use crate::wait::sync::UnsafeCell;
@@ -69,26 +69,26 @@ pub(super) fn pair<T: Send + 'static>(payload: Option<T>) -> (Writer<T>, Reader<
     )
 }
 
-/// A slot that tells its writer's side when someone waits for it.
 #[repr(C)]
-struct Observed<T, F> {
+struct Attended<T, A> {
     slot: Slot<T>,
-    waited_for: F,
+    attendant: A,
 }
 
-impl<T: Send + 'static, F: Fn(bool) + Send + Sync + 'static> Body for Observed<T, F> {
-    fn waited_for(&self, waiting: bool) {
-        (self.waited_for)(waiting);
+impl<T: Send + 'static, A: Attendant> Body for Attended<T, A> {
+    fn attendant(&self) -> Option<&dyn Attendant> {
+        Some(&self.attendant)
     }
 }
 
-/// As [`pair`], with [`Body::waited_for`] passed on.
-pub(super) fn observed_pair<T: Send + 'static>(
+/// As [`pair`], with an [`Attendant`].
+#[inline]
+pub(super) fn attended_pair<T: Send + 'static>(
     payload: T,
-    waited_for: impl Fn(bool) + Send + Sync + 'static,
+    attendant: impl Attendant,
 ) -> (Writer<T>, Reader<T>) {
     let slot = Slot(UnsafeCell::new(Some(payload)));
-    let [one, other] = NodeOf::new(|| Observed { slot, waited_for });
+    let [one, other] = NodeOf::new(|| Attended { slot, attendant });
     let (node, slot) = (Some(one.erase()), PhantomData);
     (Writer { node, slot }, Reader::over(other.erase()))
 }

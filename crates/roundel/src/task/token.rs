@@ -128,12 +128,21 @@ impl Token {
         }
     }
 
+    /// Says that it cannot resolve before `source` has, so that a thread which waits can help with that.
+    pub(crate) fn follow(&self, source: &Self) {
+        if let (Some(node), Some(source)) =
+            (self.node(), source.node().filter(|it| !it.is_resolved()))
+        {
+            node.set_source(source.clone());
+        }
+    }
+
     /// Drops the waker of a future that will not be polled again.
     #[inline]
     pub(super) fn stop_polling(&mut self) {
         if let (Some(key), Some(node)) = (self.waker.take(), &self.node) {
             node.remove_waker(key);
-            node.body().waited_for(false);
+            node.waited_for(false);
         }
     }
 
@@ -144,7 +153,7 @@ impl Token {
         let is_first = self.waker.is_none();
         if !node.is_resolved() && node.set_waker(&mut self.waker, context.waker()) {
             if is_first {
-                node.body().waited_for(true);
+                node.waited_for(true);
             }
             return Poll::Pending;
         }

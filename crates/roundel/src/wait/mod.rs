@@ -2,13 +2,14 @@
 //!
 //! A wait passes through three stages, and most end in the first. It polls with the processor's
 //! pause instruction, which needs no clock and no system call. It then polls between yields, which
-//! lets any other runnable thread have the core. Last, it parks on a [`Signal`]. If it stays
+//! lets any other runnable thread have the core, or on a core of its own spins on with [`patience`]. Last, it parks on a [`Signal`]. If it stays
 //! parked, it goes on the [`record`], and looks for the cause of a [`stall`].
 
 pub(crate) mod fork;
 mod futex;
 mod hook;
 pub(crate) mod interrupt;
+mod patience;
 mod policy;
 pub(crate) mod record;
 pub(crate) mod registry;
@@ -84,6 +85,15 @@ pub(crate) enum Waited<T> {
     TimedOut,
 }
 
+/// What a wait does between its first few polls and parking.
+#[derive(Clone, Copy, PartialEq)]
+enum Pause {
+    Yield,
+    Spin,
+    /// Its caller has done that.
+    Over,
+}
+
 /// The clock of one blocking call, which may wait several times against one deadline.
 pub(crate) struct Wait<'a> {
     policy: Option<&'a WaitPolicy>,
@@ -91,6 +101,7 @@ pub(crate) struct Wait<'a> {
     parties: usize,
     /// How many threads must each have a turn on a core before it can end.
     turns: usize,
+    pause: Pause,
     /// When a poll first outlasted the spinning. The policy's limits count from here.
     started: Option<Instant>,
     deadline: Option<Instant>,
@@ -112,6 +123,7 @@ impl<'a> Wait<'a> {
             policy: None,
             parties: 2,
             turns: 0,
+            pause: Pause::Yield,
             started: None,
             deadline,
             warn_at: None,
@@ -182,6 +194,24 @@ impl<'a> Wait<'a> {
         self.among(if crowded { usize::MAX } else { 1 })
     }
 
+    /// Says whether each party has a core that is meant for it alone. If not they are crowded.
+    #[cfg(not(roundel_loom))]
+    #[inline]
+    pub(crate) fn on_own_core(self, has_one: bool) -> Self {
+        let pause = if has_one { Pause::Spin } else { self.pause };
+        Self {
+            pause,
+            ..self.crowded(!has_one)
+        }
+    }
+
+    /// Has it park at once, if it `has_spun` in [`Self::without_parking`] of another wait.
+    #[inline]
+    pub(crate) fn after_spinning(self, has_spun: bool) -> Self {
+        let pause = if has_spun { Pause::Over } else { self.pause };
+        Self { pause, ..self }
+    }
+
     /// Has it yield for long enough that so many threads can each have a turn. Otherwise a large meeting
     /// parks them all, which costs several times as much.
     #[cfg(not(roundel_loom))]
@@ -220,6 +250,13 @@ impl<'a> Wait<'a> {
         Some(value)
     }
 
+    /// The stages before parking.
+    #[cfg(not(roundel_loom))]
+    pub(crate) fn without_parking<T>(&mut self, poll: &mut dyn FnMut() -> Option<T>) -> Option<T> {
+        self.spin(&mut *poll)
+            .or_else(|| self.pause(Instant::now(), poll))
+    }
+
     /// The stages after [`Self::spin`].
     #[inline(never)]
     pub(crate) fn yield_then_park<T>(
@@ -228,28 +265,50 @@ impl<'a> Wait<'a> {
         poll: &mut dyn FnMut() -> Option<T>,
     ) -> Waited<T> {
         let began = Instant::now();
-        self.start(began);
-        let long_waits = LONG_WAITS_IN_A_ROW.replace(0);
-        let yielding = match self.parties > usable_cores() {
-            true => YIELDING.max(TURN * (self.turns / usable_cores()) as u32),
-            false => YIELDING,
-        };
-        let (mut now, park_at) = (began, began + yielding * u32::from(long_waits < LONG_WAITS));
-        while now < park_at && self.deadline.is_none_or(|deadline| now < deadline) {
-            sync::thread::yield_now();
-            if let Some(value) = poll() {
-                return Waited::Ready(value);
-            }
-            now = Instant::now();
+        let long_waits = LONG_WAITS_IN_A_ROW.get();
+        if let Some(value) = self.pause(began, poll) {
+            return Waited::Ready(value);
         }
-        if self.deadline.is_some_and(|deadline| now >= deadline) && self.warn_at.is_none() {
+        if self
+            .deadline
+            .is_some_and(|deadline| Instant::now() >= deadline)
+            && self.warn_at.is_none()
+        {
             return poll().map_or(Waited::TimedOut, Waited::Ready);
         }
         let waited = parked(|| self.park(signal, poll));
-        if began.elapsed() > yielding {
+        if self.pause != Pause::Yield {
+            patience::note_end();
+        } else if began.elapsed() > self.yielding() {
             LONG_WAITS_IN_A_ROW.set(long_waits.saturating_add(1));
         }
         waited
+    }
+
+    fn yielding(&self) -> Duration {
+        match self.parties > usable_cores() {
+            true => YIELDING.max(TURN * (self.turns / usable_cores()) as u32),
+            false => YIELDING,
+        }
+    }
+
+    fn pause<T>(&mut self, began: Instant, poll: &mut dyn FnMut() -> Option<T>) -> Option<T> {
+        self.start(began);
+        match self.pause {
+            Pause::Yield => {}
+            Pause::Spin => return patience::spin(began, self.deadline, poll),
+            Pause::Over => return None,
+        }
+        let yields = LONG_WAITS_IN_A_ROW.replace(0) < LONG_WAITS;
+        let (mut now, park_at) = (began, began + self.yielding() * u32::from(yields));
+        while now < park_at && self.deadline.is_none_or(|deadline| now < deadline) {
+            sync::thread::yield_now();
+            if let Some(value) = poll() {
+                return Some(value);
+            }
+            now = Instant::now();
+        }
+        None
     }
 
     fn start(&mut self, now: Instant) {

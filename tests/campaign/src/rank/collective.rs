@@ -203,31 +203,27 @@ impl Way {
         Box::new(|| (outcome, (inputs, outputs)))
     }
 
-    fn start(self, comm: &Communicator, op: &Op, mut sides: Sides, hastens: bool) -> Ending {
-        let hasten = hastens.then_some(comm);
+    fn start(self, comm: &Communicator, op: &Op, mut sides: Sides, glances: bool) -> Ending {
         match self.layout {
             Layout::Apart => {
                 let pending = comm.start(op, sides.0.remove(0), sides.1.remove(0));
-                ending(pending, hasten, |(input, output)| {
+                ending(pending, glances, |(input, output)| {
                     (vec![input], vec![output])
                 })
             }
             Layout::InPlace => {
                 let pending = comm.start_in_place(op, sides.1.remove(0));
-                ending(pending, hasten, |data| (Vec::new(), vec![data]))
+                ending(pending, glances, |data| (Vec::new(), vec![data]))
             }
-            Layout::Blocks => ending(comm.start_blocks(op, sides.0, sides.1), hasten, |it| it),
+            Layout::Blocks => ending(comm.start_blocks(op, sides.0, sides.1), glances, |it| it),
         }
     }
 }
 
-fn ending<M: Send + 'static>(
-    pending: Pending<M>,
-    hasten: Option<&Communicator>,
-    sides: fn(M) -> Sides,
-) -> Ending {
-    if let Some(comm) = hasten {
-        comm.hasten(pending.token(), Duration::from_micros(20));
+fn ending<M: Send + 'static>(pending: Pending<M>, glances: bool, sides: fn(M) -> Sides) -> Ending {
+    if glances {
+        // A short wait takes some of the call's steps, and then leaves the rest to others.
+        _ = pending.wait_until(std::time::Instant::now() + Duration::from_micros(20));
     }
     Box::new(move || match pending.wait() {
         Ok(memory) => (Ok(()), sides(memory)),

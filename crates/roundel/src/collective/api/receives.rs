@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use super::Communicator;
 use super::started::hold;
@@ -10,7 +11,7 @@ use crate::collective::group::Group;
 use crate::collective::memory::{Held, Operands, Owner};
 use crate::collective::message::{Request, Ticket};
 use crate::collective::op::{Received, Route, Transfer};
-use crate::task::{Pending, Withdrawable};
+use crate::task::{Attendant, Pending, Token, Withdrawable};
 use crate::tensor::{DType, Element};
 use crate::{Error, ErrorKind, Result};
 
@@ -63,6 +64,11 @@ impl PostedReceive {
         self.count_waiter(true);
     }
 
+    /// Takes the receive's steps on this thread for a while, unless `end` resolves.
+    pub fn drive_until(&self, end: &Token, deadline: Instant) {
+        self.drive(&|| end.is_resolved(), Some(deadline));
+    }
+
     /// Ends a wait that has [begun](Self::wait_began).
     pub fn wait_ended(&self) {
         self.count_waiter(false);
@@ -80,6 +86,18 @@ impl PostedReceive {
                 true,
             );
         }
+    }
+}
+
+impl Attendant for PostedReceive {
+    fn waited_for(&self, begins: bool) {
+        self.count_waiter(begins);
+    }
+
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+        self.engine
+            .upgrade()
+            .is_some_and(|engine| engine.drive(is_done, deadline))
     }
 }
 
@@ -129,10 +147,7 @@ impl Communicator {
             Transfer::receive(posted.route),
             Undoable(posted.clone(), PhantomData),
         );
-        let (loan, pending) =
-            Pending::withdrawable((data, Received::NOTHING), work, move |begins| {
-                posted.count_waiter(begins)
-            });
+        let (loan, pending) = Pending::withdrawable((data, Received::NOTHING), work, posted);
         let memory = hold(
             loan,
             |(data, _)| Operands::apart(&[], data.as_mut()),

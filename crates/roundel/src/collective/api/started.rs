@@ -1,11 +1,13 @@
 //! The asynchronous calls, which own their memory until they end, and the calls on lists of blocks.
 
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use super::Communicator;
+use crate::collective::engine::{Engine, Stream};
 use crate::collective::memory::{Held, Operands, Owner};
 use crate::collective::op::{Kind, Op, Received, Route, Transfer};
-use crate::task::{Loan, Pending, Token};
+use crate::task::{Attendant, Loan, Pending, Token};
 use crate::tensor::Element;
 use crate::{Error, Result};
 
@@ -55,7 +57,31 @@ fn hold_or_refuse<M: Send + 'static>(
     held
 }
 
+struct Collectives(Weak<Stream>);
+
+impl Attendant for Collectives {
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+        self.0
+            .upgrade()
+            .is_some_and(|stream| stream.drive(is_done, deadline))
+    }
+}
+
+struct Sends(Weak<Engine>);
+
+impl Attendant for Sends {
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+        self.0
+            .upgrade()
+            .is_some_and(|engine| engine.drive(is_done, deadline))
+    }
+}
+
 impl Communicator {
+    fn collectives(&self) -> Collectives {
+        Collectives(Arc::downgrade(&self.stream))
+    }
+
     /// Starts any collective from `input` to `output`, and returns without waiting for other ranks.
     ///
     /// The call takes its place in the rank's order now, and goes on while the caller does other
@@ -66,7 +92,7 @@ impl Communicator {
         I: AsRef<[T]> + Send + 'static,
         O: AsMut<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::new((input, output));
+        let (loan, pending) = Pending::attended((input, output), self.collectives());
         let borrow: Borrow<(I, O)> =
             |(input, output)| Operands::apart(I::as_ref(input), output.as_mut());
         self.stream.start(op, hold(loan, borrow, |_, _| ()));
@@ -79,7 +105,7 @@ impl Communicator {
         T: Element,
         M: AsMut<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::new(data);
+        let (loan, pending) = Pending::attended(data, self.collectives());
         self.stream.start(
             op,
             hold(loan, |data| Operands::in_place(data.as_mut()), |_, _| ()),
@@ -93,7 +119,7 @@ impl Communicator {
         T: Element,
         M: AsRef<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::new(data);
+        let (loan, pending) = Pending::attended(data, Sends(Arc::downgrade(&self.stream.engine)));
         let memory = hold(
             loan,
             |data| Operands::apart(M::as_ref(data), &mut []),
@@ -123,12 +149,6 @@ impl Communicator {
 
     pub(crate) fn refuse_split(&self, cause: Error) -> Token {
         self.refuse(&Op::new(Kind::Split, None, None), cause)
-    }
-
-    /// Advances this rank's started calls on this thread until `token` resolves, for `limit` at
-    /// most. It spins, which spares a small call the waking of another thread: keep the limit short.
-    pub(crate) fn hasten(&self, token: &Token, limit: Duration) {
-        self.stream.hasten(token, limit);
     }
 
     /// The ranks that this rank's current collective is waiting for. They may be arriving, so this
@@ -168,7 +188,7 @@ impl Communicator {
         O: AsMut<[T]> + Send + 'static,
     {
         let ((loan, pending), (tell, told), given) = (
-            Pending::new((inputs, outputs)),
+            Pending::attended((inputs, outputs), self.collectives()),
             std::sync::mpsc::channel(),
             op.clone(),
         );

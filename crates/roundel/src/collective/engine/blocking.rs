@@ -231,6 +231,7 @@ impl Stream {
         let mut wait = (Wait::with_policy(&group.policy)
             .deadline(blocked.deadline)
             .about(&describe))
+        .on_own_core(!team.host.shares_cores && group.remote.is_none())
         .crowded(team.host.shares_cores)
         .taking_turns(team.size())
         .polling_every(blocked.watch.map(|_| WATCH_INTERVAL));

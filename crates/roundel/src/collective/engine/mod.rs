@@ -7,11 +7,12 @@
 //!
 //! - the thread that issues it, and the one that makes its input ready;
 //! - a thread of another rank that has just unblocked it, if the step is light;
-//! - its caller, if that is blocked on it, or else the rank's [`progress`] thread.
+//! - a thread that [waits](driving) for it, or else the rank's [`progress`] thread.
 //!
 //! The user's code runs only in [`Engine::settle`], when the thread has let go of the baton.
 
 mod blocking;
+mod driving;
 mod progress;
 mod queue;
 
@@ -127,34 +128,48 @@ impl Engine {
     }
 
     fn step(&self, pass: &mut Pass) {
-        while let Some(holder) = self.mail.baton.take_or_mark() {
-            if !self.step_holding(holder, pass, |_, _| ()) {
+        self.step_until_idle(pass, None, |pass, results| self.step_once(pass, results));
+    }
+
+    #[inline(always)]
+    fn step_until_idle(
+        &self,
+        pass: &mut Pass,
+        stream: Option<&Stream>,
+        mut step: impl FnMut(&mut Pass, &mut Results),
+    ) {
+        loop {
+            let mut results = Results::default();
+            step(pass, &mut results);
+            self.settle(&mut results, pass, stream);
+            if !results.again {
                 return;
             }
         }
     }
 
-    /// Does `first` before anything else can end a call. Returns whether another step is due.
+    /// Advances the mailbox, or has the baton's holder do so.
+    fn step_once(&self, pass: &mut Pass, results: &mut Results) {
+        if let Some(holder) = self.mail.baton.take_or_mark() {
+            self.step_holding(holder, &mut Step { pass, results }, |_, _| ());
+        }
+    }
+
+    /// Does `first` before anything else can end a call.
     fn step_holding(
         &self,
         mut holder: Holder<(Mailbox, Vec<Request>)>,
-        pass: &mut Pass,
+        step: &mut Step,
         first: impl FnOnce(&mut Mailbox, &mut Step),
-    ) -> bool {
-        let (mut results, (mailbox, arrivals)) = (Results::default(), &mut *holder);
-        let step = &mut Step {
-            pass,
-            results: &mut results,
-        };
+    ) {
+        let (mailbox, arrivals) = &mut *holder;
         std::mem::swap(arrivals, &mut self.mail.issued.lock());
         arrivals
             .drain(..)
             .for_each(|request| mailbox.admit(request, step));
         first(mailbox, step);
         mailbox.step(step);
-        let again = holder.release(results.finished.len()) | results.again;
-        self.settle(&mut results, pass, None);
-        again
+        step.results.again |= holder.release(step.results.finished.len());
     }
 
     /// As [`Self::advance`], but on this thread for certain, and after `first`. This alone waits for the
@@ -167,9 +182,11 @@ impl Engine {
                 None => back_off(&mut spins),
             }
         };
-        if self.step_holding(holder, &mut pass, first) {
-            self.step(&mut pass);
-        }
+        let mut first = Some((holder, first));
+        self.step_until_idle(&mut pass, None, |pass, results| match first.take() {
+            Some((holder, first)) => self.step_holding(holder, &mut Step { pass, results }, first),
+            None => self.step_once(pass, results),
+        });
         self.run_errands(&mut pass);
     }
 
@@ -239,27 +256,32 @@ impl Engine {
     #[inline(always)]
     fn settle(&self, results: &mut Results, pass: &mut Pass, stream: Option<&Stream>) {
         results.alarm.inspect(|&at| self.set_alarm(at));
-        if take(&mut pass.deferred) {
+        if pass.deferred {
             self.job.host.ring(self.job.host.rank);
+        }
+        // A caller that is blocked on the next call can then take its own step.
+        if take(&mut pass.deferred) || results.again {
             self.signals(stream).for_each(Signal::notify);
-        } else if results.again {
-            // A caller that is blocked on the next call can then take its own step.
-            self.signals(stream).for_each(Signal::notify);
         }
-        let finished = &mut results.finished;
-        match finished.len() {
-            0 => {}
-            1 => with_relief(&self.relief, || {
-                finished.pop().map_or((), |it| self.hand_over(it, stream))
-            }),
-            // A waiter of one call may block on another.
-            _ => with_relief(&self.relief, || {
-                together(|| finished.drain(..).for_each(|it| self.hand_over(it, stream)))
-            }),
+        if results.has_news() {
+            with_relief(&self.relief, || {
+                let (count, finished) = (results.finished.len(), results.finished.drain(..));
+                let hand_over = || finished.for_each(|it| self.hand_over(it, stream));
+                // A waiter of one call may block on another.
+                if count > 1 {
+                    together(hand_over)
+                } else {
+                    hand_over()
+                }
+                results.warn_now();
+            });
         }
-        if !results.warnings.is_empty() {
-            with_relief(&self.relief, || results.warn_now());
-        }
+    }
+
+    /// Ends a call before its caller has it. That may still drop values of the user's.
+    #[inline]
+    fn finish_unseen(&self, memory: Held, outcome: Result<Received>) {
+        contain(|| memory.finish(outcome));
     }
 
     /// Where the blocked callers of `stream`, or else of the mailbox, may be parked.
@@ -317,6 +339,11 @@ impl Stream {
         if let Err(cause) = group.check_open() {
             return memory.finish(Err(cause));
         }
+        let started = match trace::may_be_on() {
+            true => Err(memory),
+            false => self.start_at_once(op, memory),
+        };
+        let Err(memory) = started else { return };
         group.team.count_background(1);
         self.ensure_progress(Some(self));
         let gate = memory.gate().cloned();
@@ -412,39 +439,36 @@ impl Stream {
         pass.streamed
     }
 
-    /// Advances the queue, or has the baton's holder do so.
     fn step(&self, pass: &mut Pass) {
-        loop {
-            let mut results = Results::default();
-            if let Some(mut holder) = self.queue.baton.take_or_mark() {
-                let ((queue, arrivals), is_leaving) =
-                    (&mut *holder, self.group.leaving().is_some());
-                std::mem::swap(arrivals, &mut self.queue.issued.lock());
-                for (op, call) in arrivals.drain(..) {
-                    match self.group.is_gone(self.group.rank, Gone::Collectives) {
-                        // Another thread has left the group since this call was checked.
-                        true => results.finish(
-                            call,
-                            self.group.check_not_left().map(|()| Received::NOTHING),
-                        ),
-                        false => queue.admit(op, call),
-                    }
+        (self.engine).step_until_idle(pass, Some(self), |pass, results| {
+            self.step_once(pass, results)
+        });
+    }
+
+    /// Advances the queue, or has the baton's holder do so.
+    fn step_once(&self, pass: &mut Pass, results: &mut Results) {
+        if let Some(mut holder) = self.queue.baton.take_or_mark() {
+            let ((queue, arrivals), is_leaving) = (&mut *holder, self.group.leaving().is_some());
+            std::mem::swap(arrivals, &mut self.queue.issued.lock());
+            for (op, call) in arrivals.drain(..) {
+                match self.group.is_gone(self.group.rank, Gone::Collectives) {
+                    // Another thread has left the group since this call was checked.
+                    true => results.finish(
+                        call,
+                        self.group.check_not_left().map(|()| Received::NOTHING),
+                    ),
+                    false => queue.admit(op, call),
                 }
-                queue.step(&self.group, is_leaving, pass, &mut results);
-                results.again |= holder.release(results.finished.len());
-            } else if let Some(cause) = self.group.failure() {
-                // The holder may be a blocking call further up this very stack.
-                let issued = take(&mut *self.queue.issued.lock());
-                self.queue.baton.withdraw(issued.len());
-                issued
-                    .into_iter()
-                    .for_each(|(_, call)| results.finish(call, Err(cause.clone())));
             }
-            let again = results.again;
-            self.engine.settle(&mut results, pass, Some(self));
-            if !again {
-                return;
-            }
+            queue.step(&self.group, is_leaving, pass, results);
+            results.again |= holder.release(results.finished.len());
+        } else if let Some(cause) = self.group.failure() {
+            // The holder may be a blocking call further up this very stack.
+            let issued = take(&mut *self.queue.issued.lock());
+            self.queue.baton.withdraw(issued.len());
+            issued
+                .into_iter()
+                .for_each(|(_, call)| results.finish(call, Err(cause.clone())));
         }
     }
 }

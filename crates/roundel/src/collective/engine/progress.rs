@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 
@@ -16,8 +16,8 @@ use crate::collective::group::spawn;
 use crate::collective::memory::Pass;
 use crate::collective::pending::Results;
 use crate::network::Counted;
-use crate::task::{Relief, Token, with_relief};
-use crate::wait::{Wait, back_off};
+use crate::task::{Relief, with_relief};
+use crate::wait::Wait;
 
 #[derive(Default)]
 pub(super) struct Background {
@@ -49,32 +49,6 @@ impl Stream {
         }
         self.engine.settle(&mut results, &mut pass, Some(self));
         self.engine.run_errands(&mut pass);
-    }
-
-    /// Does the progress thread's light steps in its place, until `token` resolves or for `limit`.
-    ///
-    /// Others leave that thread asleep only while this one spins, and not while it takes a step, which may
-    /// run a callback that blocks. So a step always follows the spinning.
-    pub(crate) fn hasten(&self, token: &Token, limit: Duration) {
-        let (engine, host) = (&self.engine, &self.group.team.host);
-        if token.is_resolved() || host.home.is_elsewhere() || host.shares_cores {
-            return;
-        }
-        let (began, mut spins) = (Instant::now(), 0);
-        let goes_on = || !token.is_resolved() && began.elapsed() < limit;
-        loop {
-            engine
-                .busy_streams()
-                .iter()
-                .for_each(|stream| _ = stream.advance(true));
-            if host.words().background.load(Relaxed) != 0 {
-                engine.advance(true);
-            }
-            if !goes_on() {
-                return;
-            }
-            (host.words().stand_in).wait(|| goes_on().then(|| back_off(&mut spins)).is_some());
-        }
     }
 }
 
@@ -108,7 +82,7 @@ impl Engine {
             .lock()
             .busy
             .values()
-            .filter(|stream| stream.is_busy())
+            .filter(|stream| stream.group.team.words().background.is_unattended())
             .cloned()
             .collect()
     }
@@ -138,8 +112,7 @@ impl Engine {
         rung: &mut dyn FnMut() -> Option<()>,
     ) -> Option<Counted<'_>> {
         let endpoint = &*self.job.network.as_ref()?.endpoint;
-        let has_transfers =
-            endpoint.is_polled() && self.job.host.words().background.load(Relaxed) != 0;
+        let has_transfers = endpoint.is_polled() && self.job.host.words().background.has_calls();
         if !has_transfers
             && !streams
                 .iter()
@@ -175,7 +148,9 @@ impl Engine {
                 .take_if(|at| *at <= Instant::now());
             let (streams, mut streamed) = (self.busy_streams(), false);
             with_relief(&relief, || {
-                streamed = self.advance(false);
+                // A thread that waits for a call is taking its steps, and may need this core.
+                let is_driven = words.background.has_calls() && !words.background.is_unattended();
+                streamed = !is_driven && self.advance(false);
                 for stream in &streams {
                     streamed |= stream.advance(false);
                     stream.keep_time_of_issued();
@@ -186,7 +161,7 @@ impl Engine {
                 .busy
                 .extract_if(|_, stream| !stream.is_busy())
                 .collect();
-            let is_idle = background.busy.is_empty() && words.background.load(Relaxed) == 0;
+            let is_idle = background.busy.is_empty() && !words.background.has_calls();
             if background.threads > 1 || is_idle && self.job.is_over() {
                 background.threads -= 1;
                 drop(background);

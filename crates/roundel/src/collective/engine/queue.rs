@@ -44,6 +44,11 @@ impl Queue {
         self.waiting.push_back((op, call));
     }
 
+    /// Takes a call that has begun with no other before it.
+    pub(super) fn adopt(&mut self, op: &Op, running: Option<Running>, ledger: Box<Ledger>) {
+        (self.running, self.current) = (running, Some((op.clone(), ledger)));
+    }
+
     fn start_next(&mut self, group: &Arc<Group>) -> Option<()> {
         let is_ready =
             |(_, call): &mut (Op, Call)| self.rounds.is_some() && call.memory.gate().is_none();

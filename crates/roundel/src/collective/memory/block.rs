@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::operands::Span;
-use super::protocol::{Borrower, Failure, Meeting};
+use super::protocol::{Background, Borrower, Failure, Meeting};
 use super::slot::{ALIGN, Slot};
 use super::threads::Private;
 use super::tree::{self, Tree};
@@ -35,8 +35,8 @@ pub(crate) struct GroupWords {
 pub(crate) struct MemberWords {
     /// Where its blocking collectives park, unless they are waiting in the tree.
     pub(crate) signal: Signal,
-    /// Its unfinished collectives that no caller is driving.
-    pub(super) background: AtomicU32,
+    /// Its collectives.
+    pub(crate) background: Background,
     /// A bit for each kind of call that it will never make again.
     pub(crate) gone: AtomicU32,
     /// Set by the one that takes this place.

@@ -4,7 +4,7 @@
 //! memory, which differs between [`threads`](super::threads) and [`processes`](super::processes).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::block::{Block, Layout, SLOT_BYTES};
@@ -12,7 +12,7 @@ use super::inbox::Cells;
 use super::operands::Span;
 #[cfg(target_os = "linux")]
 use super::processes::Processes;
-use super::protocol::{RoomWanted, StandIn};
+use super::protocol::{Background, RoomWanted};
 use super::threads::Threads;
 use crate::Result;
 use crate::collective::op::{JobRank, LocalRank};
@@ -95,9 +95,8 @@ pub(crate) struct RankWords {
     /// Where its progress thread parks, until `rung` is set.
     pub(crate) bell: Signal,
     pub(crate) rung: AtomicU32,
-    /// Its unfinished sends and receives that no caller is driving.
-    pub(crate) background: AtomicU32,
-    pub(crate) stand_in: StandIn,
+    /// Its sends and receives.
+    pub(crate) background: Background,
     pub(crate) inbox_wanted: RoomWanted,
     /// Set while it holds too many unmatched messages to take more.
     pub(crate) crowded: AtomicU32,
@@ -226,7 +225,7 @@ impl Host {
     pub(super) fn dispatch(&self, errand: Errand, heavy: bool, pass: &mut Pass) {
         if heavy {
             self.ring(errand.rank);
-        } else if !self.words_of(errand.rank).stand_in.call() {
+        } else {
             pass.help(errand);
         }
     }
@@ -236,7 +235,7 @@ impl Host {
     pub(crate) fn wake(&self, rank: LocalRank, pass: &mut Pass) {
         let words = self.words_of(rank);
         words.signal.notify();
-        if words.background.load(Relaxed) != 0 {
+        if words.background.is_unattended() {
             self.dispatch(Errand { rank, group: None }, false, pass);
         }
     }

@@ -37,7 +37,7 @@ pub(crate) use held::{Held, Owner};
 pub(crate) use host::{Errand, Host, Pass, Settings};
 pub(crate) use inbox::{Inbox, Words};
 pub(crate) use operands::Operands;
-pub(crate) use protocol::{Baton, Holder};
+pub(crate) use protocol::{Background, Baton, Holder};
 pub(crate) use rounds::Rounds;
 pub use slice::SharedSlice;
 pub(crate) use team::{Gone, Team};

@@ -4,8 +4,8 @@
 //! whose group has ended waits for its borrowers. A borrower never blocks, so that wait is short. A
 //! process can die or be stopped, though, so between processes the wait has a limit.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -160,31 +160,25 @@ impl Team {
             .chain([&self.block.member(rank).signal])
     }
 
-    /// Counts a collective that no caller is driving, or its end. A rank that changes something after
-    /// this either is seen by the next step, or sees the count.
+    /// Counts a collective that no caller is blocked in, or its end.
     pub(crate) fn count_background(&self, change: i32) {
-        self.words().background.fetch_add(change as u32, Relaxed);
         if let Some(tree) = self.block.layout.tree {
             tree.leaf(self, self.rank)
                 .background
                 .fetch_add(change as u32, Relaxed);
         }
-        fence(SeqCst);
+        self.words().background.add(change);
     }
 
     /// The same for a send or a receive.
     pub(crate) fn count_transfers(&self, change: i32) {
         self.words().own.transfers.fetch_add(change as u32, Relaxed);
-        self.host
-            .words()
-            .background
-            .fetch_add(change as u32, Relaxed);
-        fence(SeqCst);
+        self.host.words().background.add(change);
     }
 
     #[inline]
     pub(crate) fn has_background(&self, rank: HostRank) -> bool {
-        self.block.member(rank).background.load(Relaxed) != 0
+        self.block.member(rank).background.has_calls()
     }
 
     /// Whether an exit of the process of `rank` would leave a call half done.
@@ -203,7 +197,7 @@ impl Team {
 
     #[inline(always)]
     pub(super) fn wake_background(&self, rank: HostRank, heavy: bool, pass: &mut Pass) {
-        if self.has_background(rank) {
+        if self.block.member(rank).background.is_unattended() {
             (self.host).dispatch(
                 Errand {
                     rank: self.local(rank),
@@ -255,10 +249,17 @@ impl Team {
     /// Ends the group on this host. Returns whether it had not ended.
     #[cold]
     pub(crate) fn fail(&self, cause: &Error, pass: &mut Pass) -> bool {
-        (self.failed).call_once(|| self.block.record(self.rank, Ending::Failure, cause));
+        let mut is_new_here = false;
+        self.failed.call_once(|| {
+            self.block.record(self.rank, Ending::Failure, cause);
+            is_new_here = true;
+        });
         let is_first = self.block.group().failure.set(self.rank.index());
         if is_first {
             self.tell_all(pass);
+        } else if is_new_here {
+            // Whoever ended it may have been stopped before it could say so.
+            self.bring_news(self.rank, pass);
         }
         is_first
     }

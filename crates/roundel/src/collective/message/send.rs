@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::envelope::{Envelope, What};
 use super::{Mailbox, State, Step, Ticket};
@@ -219,8 +218,11 @@ impl Mailbox {
         // Other ranks read this word all the time, so it changes only if a notice has had to wait.
         if self.has_backed_up != (self.notices != 0) {
             self.has_backed_up ^= true;
-            let change = if self.has_backed_up { 1 } else { u32::MAX };
-            self.job.host.words().background.fetch_add(change, SeqCst);
+            self.job
+                .host
+                .words()
+                .background
+                .add(if self.has_backed_up { 1 } else { -1 });
             // Room may have been announced just before.
             step.results.again |= self.has_backed_up;
         }

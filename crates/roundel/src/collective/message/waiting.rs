@@ -149,12 +149,12 @@ impl Mailbox {
                 step.results
                     .warn(group, group.blame(Some(&transfer)), waited);
             }
-            Some(Due::Deadline(waited)) if group.failure().is_none() => {
+            Some(Due::Deadline(waited)) => {
                 overdue = Some(group.blame(Some(&transfer)).timeout(waited))
             }
             _ => {}
         }
-        let is_alone = is_receive && clock.own_deadline.is_some();
+        let is_alone = is_receive && group.failure().is_none() && clock.own_deadline.is_some();
         if !entry.is_recorded
             && !is_gated
             && folder.recorded < MOST_RECORDED >> u32::from(!is_awaited)
@@ -167,9 +167,7 @@ impl Mailbox {
                 ..group.record(Some(&transfer))
             });
         }
-        let next = clock
-            .next()
-            .filter(|_| overdue.is_none() && group.failure().is_none());
+        let next = clock.next().filter(|_| overdue.is_none());
         let (before, group) = (std::mem::replace(&mut entry.due, next), group.clone());
         before.inspect(|&due| _ = self.timers.remove(&(due, ticket)));
         self.timers.extend(next.map(|due| (due, ticket)));

@@ -35,16 +35,18 @@ pub(crate) struct Ledger {
 
 impl Call {
     pub(crate) fn new(group: &Arc<Group>, memory: Held, clock: Option<Clock>) -> Self {
+        let ledger = Self::ledger(group, clock);
+        Self { memory, ledger }
+    }
+
+    pub(crate) fn ledger(group: &Arc<Group>, clock: Option<Clock>) -> Box<Ledger> {
         let (group, thread) = (group.clone(), record::this_thread());
-        Self {
-            memory,
-            ledger: Box::new(Ledger {
-                group,
-                thread,
-                clock,
-                traced: None,
-            }),
-        }
+        Box::new(Ledger {
+            group,
+            thread,
+            clock,
+            traced: None,
+        })
     }
 
     /// The memory, for a call that is about to use it.
@@ -81,11 +83,16 @@ impl Results {
             .push((group.clone(), blame.message(waited), blame.ranks()));
     }
 
-    #[cold]
+    #[inline]
     pub(crate) fn warn_now(&mut self) {
         for (group, message, ranks) in self.warnings.drain(..) {
             group.policy.warn(message, ranks);
         }
+    }
+
+    /// Whether there is something for the user's code.
+    pub(crate) fn has_news(&self) -> bool {
+        !self.finished.is_empty() || !self.warnings.is_empty()
     }
 
     pub(crate) fn wake_at(&mut self, at: Option<Instant>) {

@@ -39,7 +39,6 @@ pub(super) fn scribble(input: &mut Input, team: &Team, topic: Topic) {
                     block.group().failure.word(),
                     &block.group().departures,
                     &team.words().gone,
-                    host.words().stand_in.word(),
                     host.words().inbox_wanted.word(),
                     &host.words().crowded,
                     &host.words().left,

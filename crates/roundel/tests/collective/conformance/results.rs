@@ -233,7 +233,7 @@ pub(crate) fn blocks_can_be_separate_slices(world: &dyn World) {
 
             let wanted = if rank == 1 { zeros } else { Vec::new() };
             let gathering = comm.start_blocks(&Op::gather(1), vec![block(rank, 1)], wanted);
-            comm.hasten(gathering.token(), std::time::Duration::from_micros(100));
+
             let (_, gathered) = gathering.wait().unwrap();
             assert!(rank != 1 || gathered == expected);
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use loom::thread::{JoinHandle, spawn};
 
-use super::{Arrival, Baton, Borrower, Failure, Meeting, StandIn, completes_round};
+use super::{Arrival, Background, Baton, Borrower, Failure, Meeting, completes_round};
 use super::{CellState, Cursor, Queue, RoomWanted, Tickets};
 use crate::wait::sync::Checked;
 use crate::wait::sync::atomic::AtomicU32;
@@ -257,7 +257,7 @@ fn the_cells_of_one_sender_keep_their_order() {
 struct Work {
     /// How much has been done.
     baton: Baton<Checked>,
-    stand_in: StandIn,
+    background: Background,
     possible: AtomicU32,
 }
 
@@ -265,7 +265,7 @@ impl Default for Work {
     fn default() -> Self {
         Self {
             baton: Baton::new(Checked::default()),
-            stand_in: StandIn::default(),
+            background: Background::default(),
             possible: AtomicU32::new(0),
         }
     }
@@ -309,16 +309,18 @@ fn a_call_is_never_left_behind_a_busy_baton() {
 }
 
 #[test]
-fn a_step_is_not_lost_on_a_stand_in_that_is_leaving() {
+fn a_step_is_not_lost_on_a_driver_that_is_leaving() {
     loom::model(|| {
         let work = Arc::<Work>::default();
+        work.background.add(1);
         let waker = beside(&work, |work| {
             work.add_call();
-            if !work.stand_in.call() {
+            Signal::default().notify();
+            if work.background.is_unattended() {
                 work.step();
             }
         });
-        work.stand_in.wait(|| false);
+        work.background.drive(|| ());
         work.step();
         waker.join().unwrap();
         assert_eq!(work.baton.take_idle().unwrap().get(), 1);

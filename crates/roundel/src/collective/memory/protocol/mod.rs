@@ -3,16 +3,16 @@
 //! Loom checks this code as it ships. The types that lie in shared memory are valid for any bits, and
 //! start as zeros.
 
+mod background;
 mod baton;
 mod loans;
 #[cfg(all(test, roundel_loom))]
 mod loom_tests;
 mod queue;
 mod rounds;
-mod stand_in;
 
+pub(crate) use background::Background;
 pub(crate) use baton::{Baton, Holder};
 pub(crate) use loans::{Borrower, Failure};
 pub(crate) use queue::{CellState, Cursor, Queue, RoomWanted, Tickets};
 pub(crate) use rounds::{Arrival, Meeting, completes_round};
-pub(crate) use stand_in::StandIn;
