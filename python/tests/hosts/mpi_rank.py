@@ -39,4 +39,6 @@ assert list(refused.value.ranks) == [1]
 if sys.argv[1] != "never":
     assert MPI.COMM_WORLD.allreduce(comm.rank) == 3
     comm.barrier()
+mapped = Path("/proc/self/maps").read_text().split()
+assert len({path for path in mapped if "/libmpi" in path}) == 1
 sys.stdout.write("done\n")

@@ -50,7 +50,7 @@ impl Platform {
         #[cfg(target_os = "linux")]
         let (allowed_cores, core_quota, mpi) = (
             (rustix::thread::sched_getaffinity(None).ok()).map(|cores| cores.count() as usize),
-            crate::collective::join::limits::exact_core_quota(),
+            crate::collective::join::limits::core_quota(),
             crate::network::mpi::identify_mpi(),
         );
         #[cfg(not(target_os = "linux"))]

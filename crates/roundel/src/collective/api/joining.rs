@@ -100,14 +100,13 @@ impl CommunicatorBuilder {
     /// Joins the processes that a launcher started together with this one. See [`Communicator::from_env`].
     pub fn from_env(&self) -> Result<Communicator> {
         static CALLS: AtomicU64 = AtomicU64::new(0);
-        let launch = Launch::of_this_process()?;
-        let job = format!("{} call {}", launch.job, CALLS.fetch_add(1, Relaxed));
-        let job = JobId::digest(job.as_bytes());
+        let Launch { job, rank, size } = Launch::of_this_process()?;
         #[cfg(target_os = "linux")]
-        if launch.serves_mpi && launch.size > 1 {
-            return self.join_under_mpi(job, &launch);
+        if job.is_none() {
+            return self.join_by_mpi(rank, size);
         }
-        self.join(job, launch.rank, launch.size)
+        let job = format!("{job:?} call {}", CALLS.fetch_add(1, Relaxed));
+        self.join(JobId::digest(job.as_bytes()), rank, size)
     }
 
     /// Makes this process `rank` of `size`, and waits until the others have joined with the same
@@ -117,7 +116,7 @@ impl CommunicatorBuilder {
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn join(&self, job: JobId, rank: usize, size: usize) -> Result<Communicator> {
         #[cfg(target_os = "linux")]
-        return self.join_one_host(job, rank, size, None);
+        return self.join_one_host(job, rank, size);
         #[cfg(not(target_os = "linux"))]
         Err(Error::new(
             crate::ErrorKind::Unsupported,
@@ -149,8 +148,8 @@ impl Communicator {
     /// Joins the processes that `roundel launch`, `torchrun`, `mpiexec` or `srun` started together
     /// with this one, and waits until all have joined. Linux only.
     ///
-    /// Under `mpiexec`, or an `srun` that serves MPI, they may be on several hosts. An MPI library is
-    /// then loaded to carry data between those, and started unless the program has started it.
+    /// If the launcher says that they are on several machines, it must be `mpiexec` or an `srun` that
+    /// serves MPI. Only then is an MPI library loaded, and started unless the program has started it.
     ///
     /// Each call makes a new group, with the other ranks' calls of the same number.
     ///
@@ -167,7 +166,7 @@ impl Communicator {
         Self::builder().from_env()
     }
 
-    /// Whether this process has the variables of a launcher that [`Self::from_env`] knows.
+    /// Whether this process has the variables of a launcher, so that it must not run alone.
     pub fn is_launched() -> bool {
         launcher::is_launched()
     }

@@ -1,25 +1,20 @@
 //! How processes become the ranks of a job, on one host or several.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use super::{Communicator, CommunicatorBuilder};
 use crate::collective::group::{Job, Network, Placement};
 use crate::collective::join::JobId;
+use crate::collective::join::door::LINGER;
 use crate::collective::join::handshake::{Joiner, Parts};
 use crate::collective::join::hosts::{AllGather, find_hosts, succeed_together};
-use crate::collective::join::launcher::Launch;
 use crate::collective::join::wire::Hello;
 use crate::collective::memory::Host;
 use crate::collective::memory::processes::layout_bytes;
 use crate::collective::op::{GroupRank, JobRank, LocalRank, rank};
 use crate::network::{self, Endpoint, Port, mpi};
 use crate::trace::{self, Event};
-use crate::{Error, ErrorKind, Result};
-
-/// How long the ranks of an MPI launcher try to join as one host. A rank that is merely later than this
-/// costs only the start of MPI.
-const TRYING: Duration = Duration::from_secs(3);
+use crate::{Error, Result, WaitPolicy};
 
 /// A rank of a job, and where all its ranks are.
 pub(crate) struct Member {
@@ -64,23 +59,28 @@ fn check_place(rank: usize, size: usize, most: usize) -> Result<()> {
 }
 
 impl CommunicatorBuilder {
-    /// `limit` can shorten the policy's.
     pub(super) fn join_one_host(
         &self,
         job: JobId,
         rank: usize,
         size: usize,
-        limit: Option<Instant>,
     ) -> Result<Communicator> {
-        check_place(rank, size, Communicator::MAX_PROCESSES)?;
-        self.meet(job, &Member::new(job, rank, size, |_| 0, None), limit)
+        check_place(rank, size, Communicator::MAX_PROCESSES).inspect_err(|cause| {
+            // It calls all the same, so that those who are waiting for it fail too.
+            let (hello, enter) = (Hello::new(job, rank, size, layout_bytes()), |_| {
+                Err(cause.clone())
+            });
+            let brief = WaitPolicy::default().fail_after(LINGER);
+            let _ = Joiner::new(hello, &brief, &enter, |(), _| ()).join();
+        })?;
+        self.meet(job, &Member::new(job, rank, size, |_| 0, None))
     }
 
     /// Joins this host's part of a job that spans hosts.
     pub(super) fn join_neighbours(&self, member: &Member) -> Result<Communicator> {
         let here = member.neighbours();
         let name = JobId::digest(format!("{} host {}", member.job, here[0].index()).as_bytes());
-        self.meet(name, member, None).map_err(|cause| {
+        self.meet(name, member).map_err(|cause| {
             let at_fault: Vec<_> = (cause.ranks().iter())
                 .filter_map(|&index| Some(here.get(index)?.index()))
                 .collect();
@@ -92,7 +92,7 @@ impl CommunicatorBuilder {
     }
 
     /// Meets the other processes of this host, under `name`.
-    fn meet(&self, name: JobId, member: &Member, limit: Option<Instant>) -> Result<Communicator> {
+    fn meet(&self, name: JobId, member: &Member) -> Result<Communicator> {
         let (rank, size) = (
             member.placement.index_of(member.rank).index(),
             member.neighbours().len(),
@@ -104,7 +104,7 @@ impl CommunicatorBuilder {
         let (hello, enter) = (Hello::new(name, rank, size, layout_bytes()), |parts| {
             self.enter_process(member, parts)
         });
-        let joined = Joiner::new(hello, &self.policy, &enter, Communicator::fail).join(limit);
+        let joined = Joiner::new(hello, &self.policy, &enter, Communicator::fail).join();
         joined.map_err(|cause| cause.context(format_args!("rank {rank} cannot join job {name}")))
     }
 
@@ -161,7 +161,7 @@ impl CommunicatorBuilder {
             return self.join(job, rank, size);
         }
         // A rank's neighbours would wait for it in vain if it had no engine.
-        let endpoint = succeed_together(open(), size, all_gather).map_err(failed)?;
+        let endpoint = succeed_together(open(), (rank, size), all_gather).map_err(failed)?;
         let network = Network {
             endpoint,
             processes: (0..size as u32).collect(),
@@ -174,42 +174,18 @@ impl CommunicatorBuilder {
             Some(network),
         ));
         // No rank may send before all can receive.
-        succeed_together(joined, size, all_gather).map_err(failed)
+        succeed_together(joined, (rank, size), all_gather).map_err(failed)
     }
 
-    /// A job on one host needs no MPI library, and should not disturb a program's own. So the ranks first
-    /// try to join as processes of one host, and turn to MPI only if some do not appear.
-    pub(super) fn join_under_mpi(&self, job: JobId, launch: &Launch) -> Result<Communicator> {
+    pub(super) fn join_by_mpi(&self, rank: usize, size: usize) -> Result<Communicator> {
         // The exchanges of two threads' joins must not mix.
         static TURN: Mutex<()> = Mutex::new(());
         mpi::check_home()?;
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let &Launch { rank, size, .. } = launch;
-        let may_share_host = !launch.is_spread && size <= Communicator::MAX_PROCESSES;
-        if may_share_host && !mpi::is_running() {
-            let joined = self.join_one_host(job, rank, size, Some(Instant::now() + TRYING));
-            // A rank can give up just as the others succeed. Then they fail here, and all go on together.
-            match joined.and_then(|comm| comm.barrier().map(|()| comm)) {
-                Err(cause) if cause.kind() == ErrorKind::Timeout => {}
-                outcome => return outcome,
-            }
-        }
-        let failed = |cause: Error| cause.context(format_args!("rank {rank} cannot use MPI"));
-        match mpi::start((rank, size), &self.policy) {
-            Ok(session) => {
-                let mut all_gather =
-                    |own: &[u8], all: &mut [u8]| session.all_gather(own, all, &self.policy);
-                self.join_over(rank, size, &mut all_gather, || session.endpoint())
-            }
-            Err(cause)
-                if may_share_host
-                    && matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Mismatch) =>
-            {
-                // The missing ranks may only be late. If they do not come, the user needs to know both.
-                let joined = self.join(JobId::digest(&job.to_bytes()), rank, size);
-                joined.map_err(|late| late.context(failed(cause)))
-            }
-            Err(cause) => Err(failed(cause)),
-        }
+        let session = mpi::start((rank, size), &self.policy)
+            .map_err(|cause| cause.context(format_args!("rank {rank} cannot use MPI")))?;
+        let mut all_gather =
+            |own: &[u8], all: &mut [u8]| session.all_gather(own, all, &self.policy);
+        self.join_over(rank, size, &mut all_gather, || session.endpoint())
     }
 }

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net;
 
 use super::file::cannot;
-use super::handshake::{has_ended, readable};
+use super::handshake::readable;
 use super::wire::{Hello, Message, SOCKET_FLAGS, Socket};
 use crate::collective::op::rank::MAX_PROCESSES;
 use crate::{Error, ErrorKind, Result};
@@ -19,7 +19,7 @@ const MAX_SILENT: usize = 64;
 
 /// How long the door of a join that has failed stays open. Every guest that is already trying comes
 /// several times in this.
-const LINGER: Duration = Duration::from_millis(300);
+pub(crate) const LINGER: Duration = Duration::from_millis(300);
 
 pub(crate) struct Door {
     listener: Socket,
@@ -27,7 +27,7 @@ pub(crate) struct Door {
     silent: VecDeque<Socket>,
 }
 
-/// A process of the right user, version and job.
+/// A process that has the job's id.
 pub(crate) struct Caller {
     pub(crate) socket: Socket,
     pub(crate) hello: Hello,
@@ -35,11 +35,17 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(crate) fn refuse_as_duplicate(self) {
+    /// Tells it why it cannot be let in, and returns the same.
+    fn refuse(&self, reason: Error) -> Error {
         let rank = self.hello.rank();
-        let message = format!("refused: another process has joined as rank {rank}");
-        (self.socket)
-            .send_failure(&Error::new(ErrorKind::InvalidState, message).with_ranks([rank]));
+        let refusal = (reason.context(format_args!("rank {rank} is refused"))).with_ranks([rank]);
+        self.socket.send_failure(&refusal);
+        refusal
+    }
+
+    pub(crate) fn refuse_as_duplicate(&self) -> Error {
+        let message = format!("another process has joined as rank {}", self.hello.rank());
+        self.refuse(Error::new(ErrorKind::InvalidState, message))
     }
 }
 
@@ -64,23 +70,29 @@ impl Door {
         self.silent.iter().chain([&self.listener]).map(AsFd::as_fd)
     }
 
-    /// Takes one new connection and any greetings that have come. Refuses those that do not belong.
-    pub(crate) fn answer(&mut self) -> Result<Vec<Caller>> {
-        self.accept()?;
+    /// Takes one new connection, and gives those that have greeted with the job's id: each as a caller,
+    /// or as the refusal that it has had.
+    pub(crate) fn answer(&mut self) -> Result<Vec<Result<Caller>>> {
+        match net::accept_with(&self.listener, SOCKET_FLAGS) {
+            Ok(socket) => self.silent.push_back(Socket(socket)),
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+            Err(errno) => return Err(cannot("accept another rank")(errno)),
+        }
         let mut callers = Vec::new();
         for socket in std::mem::take(&mut self.silent) {
             match socket.receive() {
                 Ok(None) => self.silent.push_back(socket),
-                Ok(Some((Message::Hello(hello), mut descriptors))) => {
-                    match (self.check(&hello), descriptors.pop()) {
-                        (Err(reason), _) => socket.send_failure(&reason),
-                        (Ok(()), Some(process)) => callers.push(Caller {
-                            socket,
-                            hello,
-                            process,
-                        }),
-                        (Ok(()), None) => {}
-                    }
+                Ok(Some((Message::Hello(hello), _))) if hello.job != self.host.job => {
+                    let reason = "another job is at the address of this one";
+                    socket.send_failure(&Error::new(ErrorKind::Mismatch, reason));
+                }
+                Ok(Some((Message::Hello(hello), mut pidfd))) if !pidfd.is_empty() => {
+                    let process = pidfd.swap_remove(0);
+                    callers.push(self.check(Caller {
+                        socket,
+                        hello,
+                        process,
+                    }));
                 }
                 // This process is short of something, which is no fault of the caller's.
                 Err(cause) if cause.kind() != ErrorKind::InvalidState => {
@@ -90,47 +102,24 @@ impl Door {
                 _ => {}
             }
         }
-        Ok(callers)
-    }
-
-    fn accept(&mut self) -> Result<()> {
-        let socket = match net::accept_with(&self.listener, SOCKET_FLAGS) {
-            Ok(socket) => Socket(socket),
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(()),
-            Err(errno) => return Err(cannot("accept another rank")(errno)),
-        };
-        match socket.check_user() {
-            Ok(()) => self.silent.push_back(socket),
-            Err(reason) => socket.send_failure(&reason),
-        }
         if self.silent.len() > MAX_SILENT {
             self.silent.pop_front();
         }
-        Ok(())
+        Ok(callers)
     }
 
-    fn check(&self, caller: &Hello) -> Result<()> {
-        let host = &self.host;
-        let reason = if caller.version != host.version {
-            let (ours, theirs) = (host.version, caller.version);
-            format!(
-                "the job has layout version {ours} and this process {theirs}: use one build of Roundel"
-            )
-        } else if caller.job != host.job {
-            "another job is at the address of this one".to_owned()
-        } else if caller.size() != host.size() || caller.rank() >= host.size() {
-            format!(
-                "the job has {} ranks, and this process expects {}",
-                host.size(),
-                caller.size()
-            )
+    fn check(&self, caller: Caller) -> Result<Caller> {
+        (caller.socket.check_user()).map_err(|reason| caller.refuse(reason))?;
+        let (ours, theirs) = (self.host.version, caller.hello.version);
+        let (size, expected) = (self.host.size(), caller.hello.size());
+        let reason = if ours != theirs {
+            format!("the job has layout version {ours:x} and that process {theirs:x}")
+        } else if expected != size || caller.hello.rank() >= size {
+            format!("the job has {size} ranks, and that process expects {expected}")
         } else {
-            return Ok(());
+            return Ok(caller);
         };
-        Err(Error::new(
-            ErrorKind::Mismatch,
-            format!("refused: {reason}"),
-        ))
+        Err(caller.refuse(Error::new(ErrorKind::Mismatch, reason)))
     }
 
     /// Gives `cause` to the `absent` ranks if they come soon, to spare them a wait for a timeout.
@@ -141,7 +130,7 @@ impl Door {
             else {
                 return;
             };
-            for caller in callers {
+            for caller in callers.into_iter().flatten() {
                 caller.socket.send_failure(cause);
                 absent = absent.saturating_sub(1);
             }
@@ -150,10 +139,11 @@ impl Door {
 
     /// Answers once every rank is taken, by one of `processes`.
     pub(crate) fn turn_away(&mut self, processes: &[OwnedFd]) -> Result<()> {
-        for caller in self.answer()? {
+        for caller in self.answer()?.into_iter().flatten() {
             // The next program of a rank's script has the same job id. With no answer it goes on
             // trying, until rank 0 has moved on too.
-            if !has_ended(&processes[caller.hello.rank()])? {
+            let holder = processes[caller.hello.rank()].as_fd();
+            if !readable([holder].into_iter(), Some(Instant::now()))?[0] {
                 caller.refuse_as_duplicate();
             }
         }

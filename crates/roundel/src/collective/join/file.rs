@@ -81,17 +81,27 @@ impl File {
         limits::check_memory(range.end - range.start)?;
         for start in range.clone().step_by(STEP as usize) {
             let len = STEP.min(range.end - start);
-            retry_on_intr(|| fs::fallocate(&self.0, FallocateFlags::KEEP_SIZE, start, len))
+            retry_on_intr(|| fs::fallocate(&self.0, FallocateFlags::empty(), start, len))
                 .map_err(cannot("reserve shared memory"))?;
         }
         Ok(())
     }
 
-    /// Frees the pages of `range`, which reads as zeros from now on. Returns whether it did.
-    pub(crate) fn release(&self, range: Range<u64>) -> bool {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        retry_on_intr(|| fs::fallocate(&self.0, flags, range.start, range.end - range.start))
-            .is_ok()
+    /// Frees the pages of `range`, which reads as zeros from now on. Returns whether it does.
+    ///
+    /// gVisor frees none, so there those that were `used` are cleared for reuse, the first last.
+    pub(crate) fn release(&self, range: Range<u64>, used: bool) -> bool {
+        static ZEROS: [u8; 4096] = [0; _];
+        let (flags, len) = (
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            range.end - range.start,
+        );
+        let clear =
+            |page| rustix::io::pwrite(&self.0, &ZEROS, range.start + page * 4096) == Ok(4096);
+        match retry_on_intr(|| fs::fallocate(&self.0, flags, range.start, len)) {
+            Err(Errno::OPNOTSUPP) => !used || (0..len / 4096).rev().all(clear),
+            outcome => outcome.is_ok(),
+        }
     }
 
     /// Reading pages that have been released does not bring them back.

@@ -7,59 +7,44 @@ use rustix::io::Errno;
 use rustix::net;
 
 use super::file::{File, cannot};
-use super::handshake::{Joiner, Parts, died};
+use super::handshake::{Joiner, Parts, absent, died, silent, this_process};
 use super::wire::{Message, Socket, out_of_turn};
 use crate::Result;
 
 /// Nothing announces a new socket, so a guest tries again and again, at most this far apart.
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-pub(crate) fn join<T>(joiner: &mut Joiner<T>, process: &OwnedFd) -> Result<T> {
-    let (socket, gifts) = loop {
-        if let Some(welcome) = knock(joiner, process)? {
-            break welcome;
-        }
-    };
-    stay(joiner, &socket, gifts).inspect_err(|cause| socket.send_failure(&joiner.for_others(cause)))
-}
+/// How long rank 0 has to say who is late, before it is taken to be late itself.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
-/// Asks once to be let in. Returns what came with the welcome, or after a pause, that nobody answered.
-pub(crate) fn knock<T>(
-    joiner: &mut Joiner<T>,
-    process: &OwnedFd,
-) -> Result<Option<(Socket, Vec<OwnedFd>)>> {
+/// Asks once to be let in, and sees the join through. Gives nothing, after a pause, if nobody answers.
+pub(crate) fn knock<T>(joiner: &mut Joiner<T>) -> Result<Option<T>> {
     let socket = Socket::new()?;
-    match net::connect(&socket, &joiner.hello.address()) {
+    let entered = match net::connect(&socket, &joiner.hello.address()) {
+        // Rank 0 may have admitted this process already, and must not think that it died.
         Ok(()) => {
-            let answer = greet(joiner, &socket, process);
-            // The host may have admitted this process already, and must not think that it died.
-            let tell = |cause: &_| socket.send_failure(&joiner.for_others(cause));
-            if let Some(gifts) = answer.inspect_err(tell)? {
-                return Ok(Some((socket, gifts)));
-            }
+            greet(joiner, &socket).inspect_err(|it| socket.send_failure(&joiner.signed(it)))?
         }
-        Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => {}
+        Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => None,
         Err(errno) => return Err(cannot("connect to rank 0")(errno)),
+    };
+    if entered.is_none() {
+        let pause = (joiner.began.elapsed() / 4).clamp(Duration::from_micros(200), LONGEST_PAUSE);
+        joiner.wait([], Some(Instant::now() + pause), &absent([0]))?;
     }
-    let pause = (joiner.began.elapsed() / 4).clamp(Duration::from_micros(200), LONGEST_PAUSE);
-    joiner.wait(std::iter::empty(), Some(Instant::now() + pause), None)?;
-    Ok(None)
+    Ok(entered)
 }
 
-fn greet<T>(
-    joiner: &mut Joiner<T>,
-    socket: &Socket,
-    process: &OwnedFd,
-) -> Result<Option<Vec<OwnedFd>>> {
+fn greet<T>(joiner: &mut Joiner<T>, socket: &Socket) -> Result<Option<T>> {
+    socket.send(&Message::Hello(joiner.hello), &[this_process()?.as_fd()])?;
     socket.check_user()?;
-    socket.send(&Message::Hello(joiner.hello), &[process.as_fd()])?;
     loop {
         match socket.receive()? {
-            Some((Message::Welcome, gifts)) => return Ok(Some(gifts)),
+            Some((Message::Welcome, gifts)) => return stay(joiner, socket, gifts).map(Some),
             Some((Message::Failed(reason), _)) => return Err(reason),
             Some((Message::Closed, _)) => return Ok(None),
             Some(_) => return Err(out_of_turn()),
-            None => joiner.wait([socket.as_fd()].into_iter(), None, None)?,
+            None => joiner.wait([socket.as_fd()], None, &silent(0))?,
         };
     }
 }
@@ -68,26 +53,9 @@ fn greet<T>(
 fn stay<T>(joiner: &mut Joiner<T>, socket: &Socket, gifts: Vec<OwnedFd>) -> Result<T> {
     let size = joiner.hello.size();
     let [file, heap, host] = <[_; 3]>::try_from(gifts).map_err(|_| out_of_turn())?;
-    let files = [File::adopt(file)?, File::adopt(heap)?];
-    let next = |joiner: &mut Joiner<T>| {
-        let mut host_ended = false;
-        loop {
-            match socket.receive()? {
-                Some((Message::Failed(cause), _)) => return Err(cause),
-                Some((Message::Closed, _)) => return Err(died(0)),
-                Some(message) => return Ok(message),
-                None if host_ended => return Err(died(0)),
-                None => {
-                    let watched = [host.as_fd(), socket.as_fd()].into_iter();
-                    host_ended = joiner.wait(watched, None, Some(&files[0]))?[0];
-                }
-            }
-        }
-    };
-
-    let mut processes = Vec::new();
+    let (files, mut processes) = ([File::adopt(file)?, File::adopt(heap)?], Vec::new());
     let shares_cores = loop {
-        let (Message::Roster { shares_cores }, more) = next(joiner)? else {
+        let (Message::Roster(shares_cores), more) = next(joiner, socket, &host)? else {
             return Err(out_of_turn());
         };
         processes.extend(more);
@@ -96,17 +64,46 @@ fn stay<T>(joiner: &mut Joiner<T>, socket: &Socket, gifts: Vec<OwnedFd>) -> Resu
         }
     };
     let entered = (joiner.enter)(Parts {
-        files: files.clone(),
+        files,
         processes: processes.drain(..size).collect(),
         shares_cores,
         door: None,
     })?;
     socket.send(&Message::Ready, &[])?;
-    let outcome = next(joiner).and_then(|(message, _)| match message {
+    let outcome = next(joiner, socket, &host).and_then(|(message, _)| match message {
         Message::Go => Ok(()),
         _ => Err(out_of_turn()),
     });
-    // The host may have stopped listening, and be starting the job with this rank in it.
-    outcome.inspect_err(|cause| (joiner.call_off)(&entered, joiner.for_others(cause)))?;
+    // Rank 0 may have stopped listening, and be starting the job with this rank in it.
+    outcome.inspect_err(|cause| (joiner.call_off)(&entered, joiner.signed(cause)))?;
     Ok(entered)
+}
+
+/// Waits for the next step from `host`. Before it warns or gives up, it asks who is late.
+fn next<T>(
+    joiner: &mut Joiner<T>,
+    socket: &Socket,
+    host: &OwnedFd,
+) -> Result<(Message, Vec<OwnedFd>)> {
+    let (mut host_ended, mut answer_by) = (false, None);
+    loop {
+        let now = Instant::now();
+        match socket.receive()? {
+            Some((Message::Failed(cause), _)) => return Err(cause),
+            Some((Message::Closed, _)) => return Err(died(0)),
+            Some((Message::Late(late), _)) => answer_by = joiner.ring(&late).map(|()| None)?,
+            Some(message) => return Ok(message),
+            None if host_ended => return Err(died(0)),
+            None if answer_by.take_if(|at| *at <= now).is_some() => joiner.ring(&silent(0))?,
+            None if answer_by.is_none() && joiner.alarm().is_some_and(|at| at <= now) => {
+                socket.send(&Message::WhoIsLate, &[])?;
+                answer_by = Some(now + TIME_TO_ANSWER);
+            }
+            None => {
+                let (watched, limit) =
+                    ([host.as_fd(), socket.as_fd()], answer_by.or(joiner.alarm()));
+                host_ended = joiner.sleep(watched, limit, &[0])?[0];
+            }
+        }
+    }
 }

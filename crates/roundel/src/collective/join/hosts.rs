@@ -3,6 +3,7 @@
 //! Each rank binds a socket with a random name, in the namespace that the processes of a host join
 //! by. The first rank whose socket it can reach leads its host.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind::ConnectionRefused;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -14,7 +15,7 @@ use crate::error::name_ranks;
 use crate::{Error, ErrorKind, Result};
 
 /// Raise this with any change to the packets, or to the order in which a collective sends them.
-const PROTOCOL_VERSION: u32 = 2;
+const PROTOCOL_VERSION: u32 = 3;
 
 pub(crate) type AllGather<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]) -> Result<()>;
 
@@ -26,20 +27,23 @@ struct Card {
     name: [u8; 16],
 }
 
-/// Gives this rank's `outcome`, unless it is a success and that of another is not.
+/// Gives this rank's `outcome`, unless it is a success and that of another is not. A rank that has
+/// failed for a neighbour's fault names that one.
 pub(crate) fn succeed_together<T>(
     outcome: Result<T>,
-    size: usize,
+    (rank, size): (usize, usize),
     all_gather: AllGather,
 ) -> Result<T> {
-    let verdicts = gather(u8::from(outcome.is_ok()), size, all_gather);
+    let at_fault = (outcome.as_ref().err()).map_or(size, |it| *it.ranks().first().unwrap_or(&rank));
+    let verdicts = gather(at_fault as u32, size, all_gather);
     let (value, verdicts) = (outcome?, verdicts?);
-    let absent: Vec<usize> = (0..size).filter(|&rank| verdicts[rank] == 0).collect();
-    if absent.is_empty() {
-        return Ok(value);
-    }
-    let message = format!("{} could not", name_ranks(&absent));
-    Err(Error::new(ErrorKind::Abandoned, message).with_ranks(absent))
+    let at_fault: BTreeSet<_> = verdicts.into_iter().map(|rank| rank as usize).collect();
+    refuse(
+        at_fault.range(..size).copied(),
+        ErrorKind::Abandoned,
+        "could not",
+    )
+    .map(|()| value)
 }
 
 fn gather<T: Pod>(own: T, size: usize, all_gather: AllGather) -> Result<Vec<T>> {
@@ -68,10 +72,8 @@ pub(crate) fn find_hosts(
     let cards = gather(card, size, all_gather)?;
     let is_odd =
         |&rank: &usize| (cards[rank].version, cards[rank].rank) != (card.version, rank as u32);
-    refuse(
-        (0..size).filter(is_odd),
-        "joined under another number, or with another version of Roundel",
-    )?;
+    let fault = "joined under another number, or with another version of Roundel";
+    refuse((0..size).filter(is_odd), ErrorKind::Mismatch, fault)?;
 
     let names: Vec<_> = (cards.iter().map(|card| JobId::from_bytes(card.name))).collect();
     let (probe, mut leader) = (UnixDatagram::unbound()?, 0);
@@ -84,18 +86,16 @@ pub(crate) fn find_hosts(
     }
     let leaders = gather(leader as u32, size, all_gather)?;
     let is_odd = |&rank: &usize| leaders.get(leaders[rank] as usize) != Some(&leaders[rank]);
-    refuse(
-        (0..size).filter(is_odd),
-        "saw only some of the ranks on its host",
-    )?;
+    let fault = "saw only some of the ranks on its host";
+    refuse((0..size).filter(is_odd), ErrorKind::Mismatch, fault)?;
     Ok((names[0], leaders))
 }
 
-fn refuse(ranks: impl Iterator<Item = usize>, fault: &str) -> Result<()> {
+fn refuse(ranks: impl Iterator<Item = usize>, kind: ErrorKind, fault: &str) -> Result<()> {
     let ranks: Vec<usize> = ranks.collect();
     if ranks.is_empty() {
         return Ok(());
     }
     let message = format!("{} {fault}", name_ranks(&ranks));
-    Err(Error::new(ErrorKind::Mismatch, message).with_ranks(ranks))
+    Err(Error::new(kind, message).with_ranks(ranks))
 }

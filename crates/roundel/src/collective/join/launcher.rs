@@ -1,186 +1,203 @@
-//! What launchers tell a process through its environment.
+//! Which job a process belongs to, by what launchers put in its environment.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::net::IpAddr;
 
 use crate::{Error, ErrorKind, Result};
 
-type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+pub(crate) type Variables = BTreeMap<String, String>;
 
+/// The names of a launcher's variables.
 struct Launcher {
-    /// Set by this launcher and by no other.
+    /// It has started this process, or an ancestor, if this is set.
     mark: &'static str,
     rank: &'static str,
     size: &'static str,
+    /// Says whether the ranks are on several machines.
+    spread: &'static str,
     /// Those that are set tell its jobs apart, and each job's restarts.
     identity: &'static [&'static str],
 }
 
-/// Either of the two that set `RANK` may be started by the other, so both go by all of these.
-const ELASTIC_IDENTITY: &[&str] = &[
-    "ROUNDEL_JOB",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    // The run id is "none" unless the user gives one. The agent listens on this port.
-    "MASTER_PORT",
-];
+const fn launcher(names: [&'static str; 4], identity: &'static [&'static str]) -> Launcher {
+    let [mark, rank, size, spread] = names;
+    Launcher {
+        mark,
+        rank,
+        size,
+        spread,
+        identity,
+    }
+}
 
-/// A launcher comes before those that usually start it, whose variables it passes on.
-const LAUNCHERS: [Launcher; 5] = [
-    Launcher {
-        mark: "ROUNDEL_JOB",
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        identity: ELASTIC_IDENTITY,
-    },
-    Launcher {
-        mark: "TORCHELASTIC_RUN_ID",
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        identity: ELASTIC_IDENTITY,
-    },
-    Launcher {
-        mark: "OMPI_COMM_WORLD_RANK",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: "OMPI_COMM_WORLD_SIZE",
-        identity: &[
-            "PMIX_NAMESPACE",
-            "PMIX_SERVER_TMPDIR",
-            "OMPI_MCA_orte_precondition_transports",
-        ],
-    },
-    // Hydra, which starts MPICH and Intel MPI, puts no name for the job in the environment.
-    Launcher {
-        mark: "PMI_RANK",
-        rank: "PMI_RANK",
-        size: "PMI_SIZE",
-        identity: &[],
-    },
+/// Of those that describe one job, as under `srun --mpi=pmi2`, the first is used.
+#[rustfmt::skip]
+const LAUNCHERS: [Launcher; 8] = [
+    launcher(["ROUNDEL_JOB", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], ELASTIC),
+    launcher(["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], ELASTIC),
+    launcher(["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"], PMIX),
     // A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but is not a step.
-    Launcher {
-        mark: "SLURM_STEP_NUM_TASKS",
-        rank: "SLURM_PROCID",
-        size: "SLURM_STEP_NUM_TASKS",
-        identity: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
-    },
+    launcher(["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"], SLURM),
+    // Hydra, which starts MPICH and Intel MPI, puts no name for the job in the environment.
+    launcher(["PMI_RANK", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"], &[]),
+    launcher(["PMI_ID", "PMI_ID", "PMI_SIZE", "MPI_LOCALNRANKS"], &[]),
+    launcher(["PMIX_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"], PMIX),
+    launcher([UNNAMED, "RANK", "WORLD_SIZE", "MASTER_ADDR"], &["MASTER_PORT"]),
 ];
 
+/// The mark of torch's convention, which Kubeflow follows. Scripts also copy a launcher's values to it.
+const UNNAMED: &str = "WORLD_SIZE";
+
+/// Either of the first two launchers may be started by the other, so both go by all of these. The run
+/// id is "none" unless the user gives one, and the agent listens on the port.
+#[rustfmt::skip]
+const ELASTIC: &[&str] = &["ROUNDEL_JOB", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"];
+#[rustfmt::skip]
+const PMIX: &[&str] = &["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_orte_precondition_transports"];
+const SLURM: &[&str] = &["SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"];
+
+/// The programs that start the ranks of MPICH and Intel MPI.
+const MPI_STARTERS: [&str; 4] = ["hydra_pmi_proxy", "mpiexec.gforker", "mpiexec", "mpirun"];
 /// One of these tells an MPI library how to reach its launcher.
 const MPI_SERVICES: [&str; 3] = ["PMI_FD", "PMI_PORT", "PMIX_RANK"];
+const BY_HAND: &str = "set RANK, WORLD_SIZE, and ROUNDEL_JOB to a name for the job";
 
 /// This process's place in its job.
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub(crate) struct Launch {
-    /// The same for all its ranks, and different for any other job on this host.
-    pub(crate) job: String,
+    /// The same for all its ranks, and different for any other job on this machine. A job on several
+    /// machines has none, and MPI can join its ranks.
+    pub(crate) job: Option<String>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    /// Whether an MPI library could join the same ranks.
-    pub(crate) serves_mpi: bool,
-    /// Whether the launcher says that it started them on several machines.
-    pub(crate) is_spread: bool,
 }
 
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(value.to_string_lossy().into_owned())
+pub(crate) struct Ancestor {
+    /// Those that it started with. A wrapper may have scrubbed them, or another user may own them.
+    variables: Variables,
+    /// Its pid and its start time, if it is one of the [`MPI_STARTERS`].
+    starter: Option<String>,
 }
 
-fn launcher(variables: Variables) -> Option<&'static Launcher> {
-    (LAUNCHERS.iter()).find(|launcher| variables(launcher.mark).is_some())
+/// The nearest comes first.
+fn ancestors() -> Vec<Ancestor> {
+    let read = |pid: &str, file: &str| {
+        let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    };
+    // Counts from the field after the program's name: 1 is the parent, and 19 the start time.
+    let status = |pid: &str, index: usize| {
+        let line = read(pid, "stat");
+        Some(line.rsplit_once(") ")?.1.split(' ').nth(index)?.to_owned())
+    };
+    let describe = |pid: String| {
+        let (name, environment) = (read(&pid, "comm"), read(&pid, "environ"));
+        let is_starter = MPI_STARTERS.contains(&name.trim_end());
+        Ancestor {
+            variables: table(environment.split('\0').filter_map(|it| it.split_once('='))),
+            starter: is_starter.then(|| format!("{pid} {:?}", status(&pid, 19))),
+        }
+    };
+    let pids = std::iter::successors(status("self", 1), |pid| status(pid, 1));
+    pids.map(describe).collect()
+}
+
+/// An empty variable counts as unset.
+fn table<T: Into<String>>(settings: impl Iterator<Item = (T, T)>) -> Variables {
+    let settings = settings.map(|(name, value)| (name.into(), value.into()));
+    settings.filter(|(_, value)| !value.is_empty()).collect()
+}
+
+fn own_variables() -> Variables {
+    let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
+    table(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
 }
 
 pub(crate) fn is_launched() -> bool {
-    launcher(&variable).is_some()
+    !innermost(&own_variables(), &[]).is_empty()
+}
+
+/// The launchers whose marks are set, less those that started another of them.
+fn innermost(own: &Variables, ancestors: &[Ancestor]) -> Vec<&'static Launcher> {
+    let mut launchers: Vec<_> = (LAUNCHERS.iter().filter(|it| own.contains_key(it.mark))).collect();
+    for ancestor in ancestors {
+        let has = |name: &str| ancestor.variables.get(name) == own.get(name);
+        let is_under = |it: &Launcher| {
+            has(it.mark) && (it.identity.first()).map_or(ancestor.starter.is_none(), |it| has(it))
+        };
+        let is_inside = |it: &&Launcher| it.mark != UNNAMED && !is_under(it);
+        if launchers.iter().any(is_inside) {
+            launchers.retain(|it| !is_under(it));
+        }
+    }
+    launchers
 }
 
 impl Launch {
     pub(crate) fn of_this_process() -> Result<Self> {
-        let launch = Self::read(&variable)?;
-        // Two users' launchers may give their jobs the same name.
-        #[cfg(target_os = "linux")]
-        let launch = Self {
-            job: format!(
-                "{} user {}",
-                launch.job,
-                rustix::process::geteuid().as_raw()
-            ),
-            ..launch
-        };
-        Ok(launch)
+        Self::read(&own_variables(), &ancestors())
     }
 
-    pub(crate) fn read(variables: Variables) -> Result<Self> {
-        let launcher = launcher(variables).ok_or_else(not_launched)?;
-        let number = |name: &str| {
-            let value = variables(name);
-            (value.as_ref().and_then(|value| value.parse().ok())).ok_or_else(|| {
-                let found = value.map_or("nothing".to_owned(), |value| format!("{value:?}"));
-                let mark = launcher.mark;
-                Error::invalid(format!(
-                    "{mark} is set, so expected a number in {name}, found {found}"
-                ))
-            })
+    pub(crate) fn read(own: &Variables, ancestors: &[Ancestor]) -> Result<Self> {
+        let [launcher, ref others @ ..] = innermost(own, ancestors)[..] else {
+            let marks = LAUNCHERS.map(|launcher| launcher.mark).join(", ");
+            let message = format!(
+                "no launcher started this process: none of {marks} is set. Start it with \
+                 `roundel launch -n N -- PROGRAM`, torchrun, mpiexec or srun"
+            );
+            return Err(Error::new(ErrorKind::InvalidState, message));
         };
-        let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
-        // Some launcher that is not known here has started several processes in the place of one.
-        if let Some(stated) = number("WORLD_SIZE").ok().filter(|&stated| stated != size) {
-            return Err(Error::invalid(format!(
-                "WORLD_SIZE is {stated} but {} is {size}: unset WORLD_SIZE, or set ROUNDEL_JOB to \
-                 a name for the job to go by RANK and WORLD_SIZE",
-                launcher.size
-            )));
+        let number = |name: &str| own.get(name)?.parse::<usize>().ok();
+        let agreed = |name_of: fn(&Launcher) -> &'static str| {
+            let (name, mark) = (name_of(launcher), launcher.mark);
+            let Some(value) = number(name) else {
+                let found = (own.get(name)).map_or("nothing".to_owned(), |it| format!("{it:?}"));
+                let message =
+                    format!("{mark} is set, so expected a number in {name}, found {found}");
+                return Err(Error::invalid(message));
+            };
+            let mut rivals = others.iter().map(|it| name_of(it));
+            match rivals.find(|rival| number(rival).is_some_and(|it| it != value)) {
+                None => Ok(value),
+                Some(rival) => Err(Error::invalid(format!(
+                    "{rival} is {} but {name} is {value}: unset the variables of the launcher that \
+                     did not start this process, or {BY_HAND}",
+                    own[rival]
+                ))),
+            }
+        };
+        let (size, rank) = (agreed(|it| it.size)?, agreed(|it| it.rank)?);
+
+        let is_here =
+            |it: &str| it == "localhost" || it.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+        let is_spread = |value: &&String| match launcher.spread {
+            "MASTER_ADDR" => size > 1 && !is_here(value),
+            "SLURM_STEP_NUM_NODES" => *value != "1",
+            ranks_here => number(ranks_here).is_some_and(|here| here < size),
+        };
+        let launch = |job| Ok(Self { job, rank, size });
+        if let Some(value) = own.get(launcher.spread).filter(is_spread) {
+            if launcher.rank != "RANK" && MPI_SERVICES.iter().any(|&it| own.contains_key(it)) {
+                return launch(None);
+            }
+            let message = format!(
+                "{} is {value}, so the {size} ranks may be on several machines, and their launcher \
+                 does not serve MPI: use mpiexec, `srun --mpi`, or the PyTorch backend. If they \
+                 are all on this one, unset LOCAL_WORLD_SIZE and {BY_HAND}",
+                launcher.spread
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let setting = |name: &&str| Some(format!("{name}={:?} ", variables(name)?));
-        let mut job: String = launcher.identity.iter().filter_map(setting).collect();
-        if job.is_empty() {
-            job = starter(launcher.rank)?;
+
+        let setting = |&name: &&str| Some(format!("{name}={:?} ", own.get(name)?));
+        let settings = launcher.identity.iter().filter_map(setting);
+        let job = (settings.reduce(|a, b| a + &b))
+            .or_else(|| ancestors.iter().find_map(|it| it.starter.clone()))
+            .or_else(|| (size == 1).then(|| std::process::id().to_string()));
+        if job.is_none() {
+            let message = format!("nothing tells this job from others on the machine: {BY_HAND}");
+            return Err(Error::new(ErrorKind::InvalidState, message));
         }
-        let is_set = |name: &&str| variables(name).is_some();
-        let ranks_here = ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"].map(number);
-        Ok(Self {
-            job,
-            rank,
-            size,
-            serves_mpi: launcher.rank != "RANK" && MPI_SERVICES.iter().any(is_set),
-            is_spread: ranks_here.into_iter().flatten().any(|here| here < size)
-                || number("SLURM_STEP_NUM_NODES").is_ok_and(|machines| machines > 1),
-        })
+        launch(job)
     }
-}
-
-fn not_launched() -> Error {
-    let marks = LAUNCHERS.map(|launcher| launcher.mark).join(", ");
-    let message = format!(
-        "no launcher started this process: none of {marks} is set. Start it with \
-         `roundel launch -n N -- PROGRAM`, torchrun, mpiexec or srun"
-    );
-    Error::new(ErrorKind::InvalidState, message)
-}
-
-/// Describes the process that started the ranks: the nearest ancestor that is not part of a rank,
-/// as a wrapper script is.
-fn starter(rank_variable: &str) -> Result<String> {
-    // Places in /proc/PID/stat, counted from the field after the program's name.
-    const PARENT: usize = 1;
-    const START_TIME: usize = 19;
-    let status = |pid: &str, index: usize| {
-        let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let line = String::from_utf8_lossy(&line);
-        let (_, fields) = line.rsplit_once(')')?;
-        Some(fields.split_whitespace().nth(index)?.to_owned())
-    };
-    let setting = format!("{rank_variable}=");
-    let is_in_rank = |pid: &str| {
-        let read = |file| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        let sets_rank = |entry: &[u8]| entry.starts_with(setting.as_bytes());
-        !read("comm").starts_with(b"hydra_") && read("environ").split(|&b| b == 0).any(sets_rank)
-    };
-    let mut ancestors = std::iter::successors(status("self", PARENT), |pid| status(pid, PARENT));
-    let starter = ancestors.find(|pid| !is_in_rank(pid));
-    let description = starter.and_then(|pid| Some(format!("{pid} {}", status(&pid, START_TIME)?)));
-    description.ok_or_else(|| {
-        let message = "cannot find the launcher in /proc, to tell this job from others: \
-                       set ROUNDEL_JOB, RANK and WORLD_SIZE";
-        Error::new(ErrorKind::System, message)
-    })
 }

@@ -41,7 +41,7 @@ fn entry(table: &str, key: &str) -> Option<u64> {
 }
 
 /// How many cores' worth of time this process and those beside it may use, if that is limited.
-pub(crate) fn exact_core_quota() -> Option<f64> {
+pub(crate) fn core_quota() -> Option<f64> {
     quota_in(&read_file)
 }
 
@@ -56,11 +56,6 @@ pub(crate) fn quota_in(files: Files) -> Option<f64> {
         .into_iter()
         .filter_map(quota)
         .reduce(f64::min)
-}
-
-/// The same in whole cores.
-pub(crate) fn core_quota() -> Option<usize> {
-    exact_core_quota().map(|cores| (cores as usize).max(1))
 }
 
 /// The most memory that could still be had, counting swap and what the kernel can reclaim.

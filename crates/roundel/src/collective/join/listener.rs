@@ -1,134 +1,106 @@
 //! Rank 0's side of a join.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use super::door::{Caller, Door};
+use super::door::Door;
 use super::file::File;
-use super::handshake::{Joiner, Parts, Stage, died};
+use super::handshake::{Joiner, Parts, absent, died, silent, this_process};
 use super::limits::core_quota;
-use super::wire::{Cpus, MAX_DESCRIPTORS, Message, Socket, out_of_turn};
+use super::wire::{MAX_DESCRIPTORS, Message, Socket, out_of_turn};
+use crate::collective::op::rank::MAX_PROCESSES;
 use crate::{Error, Result};
 
-struct Listener<'a, 'b, T> {
-    joiner: &'a mut Joiner<'b, T>,
-    files: [Arc<File>; 2],
-    guests: BTreeMap<usize, Socket>,
-    /// Those that any rank may run on. A launcher binds each rank to a few.
-    cpus: Cpus,
-}
+type Guests = BTreeMap<usize, Socket>;
 
-pub(crate) fn join<T>(joiner: &mut Joiner<T>, mut door: Door, process: OwnedFd) -> Result<T> {
-    let size = joiner.hello.size();
-    let mut listener = Listener {
-        files: [Stage::new_file()?, File::new("roundel-heap")?],
-        guests: BTreeMap::new(),
-        cpus: joiner.hello.cpus,
-        joiner,
+pub(crate) fn join<T>(joiner: &mut Joiner<T>, mut door: Door) -> Result<T> {
+    let mut guests = Guests::new();
+    let (outcome, door) = match gather(joiner, &mut door, &mut guests) {
+        Ok(parts) => (start(joiner, &guests, parts, door), None),
+        Err(cause) => (Err(cause), Some(door)),
     };
-    match listener.gather(&mut door, process) {
-        Ok(processes) => {
-            (listener.start(door, processes)).inspect_err(|cause| listener.call_off(cause))
+    outcome.inspect_err(|cause| {
+        let absent = joiner.hello.size().saturating_sub(1 + guests.len());
+        let cause = joiner.signed(cause);
+        // The door may need the descriptors that this frees.
+        (guests.into_values()).for_each(|guest| guest.send_failure(&cause));
+        if let Some(door) = door {
+            door.tell_latecomers(&cause, absent);
         }
-        Err(cause) => {
-            listener.call_off(&cause);
-            let (for_others, absent) = (
-                listener.joiner.for_others(&cause),
-                size - 1 - listener.guests.len(),
-            );
-            // The door may need the descriptors that this frees.
-            drop(listener);
-            door.tell_latecomers(&for_others, absent);
-            Err(cause)
-        }
-    }
+    })
 }
 
-impl<T> Listener<'_, '_, T> {
-    fn call_off(&self, cause: &Error) {
-        let cause = self.joiner.for_others(cause);
-        (self.guests.values()).for_each(|guest| guest.send_failure(&cause));
-    }
-
-    /// Takes every rank from its admission to the start of the job.
-    fn start(&mut self, door: Door, processes: Arc<[OwnedFd]>) -> Result<T> {
-        let cpus = self
-            .cpus
-            .iter()
-            .map(|bits| bits.count_ones() as usize)
-            .sum();
-        let shares_cores = processes.len() > core_quota().unwrap_or(usize::MAX).min(cpus);
-
-        let entered = (self.joiner.enter)(Parts {
-            files: self.files.clone(),
-            processes: processes.clone(),
-            shares_cores,
-            door: Some(door),
-        })?;
-        let roster: Vec<_> = processes.iter().map(AsFd::as_fd).collect();
-        for (rank, guest) in &self.guests {
-            for part in roster.chunks(MAX_DESCRIPTORS) {
-                guest.send(&Message::Roster { shares_cores }, part)?;
+/// Admits every rank.
+fn gather<T>(joiner: &mut Joiner<T>, door: &mut Door, guests: &mut Guests) -> Result<Parts> {
+    let (size, own, mut processes) = (joiner.hello.size(), this_process()?, BTreeMap::new());
+    let files = [File::new("roundel-groups")?, File::new("roundel-heap")?];
+    // Those that any rank may run on. A launcher binds each rank to a few.
+    let mut cpus = joiner.hello.cpus;
+    while 1 + guests.len() != size {
+        let late = absent((1..size.min(MAX_PROCESSES)).filter(|rank| !guests.contains_key(rank)));
+        let others = processes
+            .values()
+            .map(AsFd::as_fd)
+            .chain(door.descriptors());
+        hear(joiner, guests, others, &late)?;
+        for caller in door.answer()? {
+            let (caller, gifts) = (caller?, [files[0].as_fd(), files[1].as_fd(), own.as_fd()]);
+            let rank = caller.hello.rank();
+            if rank == 0 || guests.contains_key(&rank) {
+                return Err(caller.refuse_as_duplicate());
             }
-            while !Stage::Ready.ranks_in(&self.files[0]).contains(rank) {
-                let sockets = self.guests.values().map(AsFd::as_fd);
-                let watched = sockets.chain(roster[1..].iter().copied());
-                let ready = self.joiner.wait(watched, None, Some(&self.files[0]))?;
-                self.hear_guests(&ready)?;
-            }
+            (cpus.iter_mut().zip(caller.hello.cpus)).for_each(|(all, more)| *all |= more);
+            processes.insert(rank, caller.process);
+            (guests.entry(rank).or_insert(caller.socket)).send(&Message::Welcome, &gifts)?;
         }
-        (self.guests.values()).try_for_each(|guest| guest.send(&Message::Go, &[]))?;
-        Ok(entered)
     }
+    let cpus = cpus.iter().map(|bits| bits.count_ones() as usize).sum();
+    let quota = core_quota().map_or(usize::MAX, |cores| (cores as usize).max(1));
+    Ok(Parts {
+        files,
+        processes: [own].into_iter().chain(processes.into_values()).collect(),
+        shares_cores: size > quota.min(cpus),
+        door: None,
+    })
+}
 
-    /// Admits every rank, and returns their pidfds.
-    fn gather(&mut self, door: &mut Door, own: OwnedFd) -> Result<Arc<[OwnedFd]>> {
-        let mut processes = BTreeMap::<usize, OwnedFd>::new();
-        while 1 + self.guests.len() < self.joiner.hello.size() {
-            let sockets = self.guests.values().map(AsFd::as_fd);
-            let watched =
-                (sockets.chain(processes.values().map(AsFd::as_fd))).chain(door.descriptors());
-            let ready = self.joiner.wait(watched, None, Some(&self.files[0]))?;
-            self.hear_guests(&ready)?;
-            for caller in door.answer()? {
-                let rank = caller.hello.rank();
-                if rank == 0 || self.guests.contains_key(&rank) {
-                    caller.refuse_as_duplicate();
-                } else {
-                    processes.insert(rank, self.admit(caller, &own)?);
-                }
-            }
+/// Takes every rank from its admission to the start of the job.
+fn start<T>(joiner: &mut Joiner<T>, guests: &Guests, mut parts: Parts, door: Door) -> Result<T> {
+    let (processes, shares_cores) = (parts.processes.clone(), parts.shares_cores);
+    parts.door = Some(door);
+    let entered = (joiner.enter)(parts)?;
+    let roster: Vec<_> = processes.iter().map(AsFd::as_fd).collect();
+    for (&rank, guest) in guests {
+        for part in roster.chunks(MAX_DESCRIPTORS) {
+            guest.send(&Message::Roster(shares_cores), part)?;
         }
-        Ok([own].into_iter().chain(processes.into_values()).collect())
+        while hear(joiner, guests, roster[1..].iter().copied(), &silent(rank))? != Some(rank) {}
     }
+    (guests.values()).try_for_each(|guest| guest.send(&Message::Go, &[]))?;
+    Ok(entered)
+}
 
-    fn admit(&mut self, caller: Caller, own: &OwnedFd) -> Result<OwnedFd> {
-        let rank = caller.hello.rank();
-        for (all, more) in self.cpus.iter_mut().zip(caller.hello.cpus) {
-            *all |= more;
+/// Waits for a word from the guests, or for `others`, which begin with the guests' pidfds. Returns the
+/// rank that has said that it is ready, if any.
+fn hear<'a, T>(
+    joiner: &mut Joiner<T>,
+    guests: &'a Guests,
+    others: impl Iterator<Item = BorrowedFd<'a>>,
+    late: &Error,
+) -> Result<Option<usize>> {
+    let woken = joiner.wait(guests.values().map(AsFd::as_fd).chain(others), None, late)?;
+    let ((spoke, ended), mut ready) = (woken.split_at(guests.len()), None);
+    for (index, (&rank, guest)) in guests.iter().enumerate() {
+        if !spoke[index] && !ended[index] {
+            continue;
         }
-        Stage::Admitted.set(rank, &self.files[0])?;
-        let gifts = [self.files[0].as_fd(), self.files[1].as_fd(), own.as_fd()];
-        let guest = self.guests.entry(rank).or_insert(caller.socket);
-        guest.send(&Message::Welcome, &gifts)?;
-        Ok(caller.process)
-    }
-
-    /// `ready` has a flag for each guest's socket, and then one for each guest's pidfd.
-    fn hear_guests(&self, ready: &[bool]) -> Result<()> {
-        let (spoke, ended) = ready.split_at(self.guests.len());
-        for (index, (&rank, guest)) in self.guests.iter().enumerate() {
-            if !spoke[index] && !ended[index] {
-                continue;
-            }
-            match guest.receive()? {
-                Some((Message::Ready, _)) => Stage::Ready.set(rank, &self.files[0])?,
-                Some((Message::Failed(cause), _)) => return Err(cause),
-                Some((Message::Closed, _)) | None => return Err(died(rank)),
-                Some(_) => return Err(out_of_turn().with_ranks([rank])),
-            }
+        match guest.receive()? {
+            Some((Message::Ready, _)) => ready = Some(rank),
+            Some((Message::WhoIsLate, _)) => guest.send(&Message::Late(late.clone()), &[])?,
+            Some((Message::Failed(cause), _)) => return Err(cause),
+            Some((Message::Closed, _)) | None => return Err(died(rank)),
+            Some(_) => return Err(out_of_turn().with_ranks([rank])),
         }
-        Ok(())
     }
+    Ok(ready)
 }

@@ -1,7 +1,7 @@
 //! The messages of a join, and the socket that carries them.
 //!
 //! So that any two versions can tell each other that they differ, these never change: the address,
-//! the first byte of `Hello` and the version after it, and the form of `Failed`.
+//! the first byte of `Hello` with the version and the job after it, and the form of `Failed`.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -23,7 +23,7 @@ use crate::collective::op::note;
 use crate::{Error, ErrorKind, Result};
 
 /// Raise this with any change to these messages, to shared memory, or to how ranks use it.
-const LAYOUT_VERSION: u32 = 5;
+const LAYOUT_VERSION: u64 = 6;
 
 /// The most descriptors in one message. The kernel allows 253.
 pub(crate) const MAX_DESCRIPTORS: usize = 128;
@@ -31,32 +31,16 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A bit for each CPU.
-pub(crate) type Cpus = [u8; 128];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Version {
-    pub(crate) layout: u32,
-    /// Tells apart builds whose sizes differ.
-    bytes: u32,
-}
-
-impl std::fmt::Display for Version {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}.{:x}", self.layout, self.bytes)
-    }
-}
-
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Hello {
-    pub(crate) version: Version,
+    /// [`LAYOUT_VERSION`], and above it a number that tells apart builds whose sizes differ.
+    pub(crate) version: u64,
     pub(crate) job: [u8; 16],
     rank: u32,
     size: u32,
-    /// Those that the process may run on.
-    pub(crate) cpus: Cpus,
+    /// A bit for each CPU that the process may run on.
+    pub(crate) cpus: [u8; 128],
 }
 
 impl Hello {
@@ -64,20 +48,13 @@ impl Hello {
         let allowed = sched_getaffinity(None);
         // A host with more CPUs than a set holds refuses to answer, and is not short of them.
         let is_allowed = |cpu| allowed.as_ref().map_or(true, |set| set.is_set(cpu));
-        let byte = |index| {
-            (0..8)
-                .map(|bit| u8::from(is_allowed(index * 8 + bit)) << bit)
-                .sum()
-        };
+        let bit = |cpu: usize| u8::from(is_allowed(cpu)) << (cpu % 8);
         Self {
-            version: Version {
-                layout: LAYOUT_VERSION,
-                bytes: layout_bytes,
-            },
+            version: LAYOUT_VERSION | u64::from(layout_bytes) << 32,
             job: job.to_bytes(),
             rank: rank as u32,
             size: size as u32,
-            cpus: std::array::from_fn(byte),
+            cpus: std::array::from_fn(|byte| (byte * 8..byte * 8 + 8).map(bit).sum()),
         }
     }
 
@@ -107,12 +84,13 @@ pub(crate) enum Message {
     Hello(Hello),
     /// With the file of blocks, the heap, and the host's pidfd.
     Welcome,
-    /// With the next of the ranks' pidfds.
-    Roster {
-        shares_cores: bool,
-    },
+    /// Whether the ranks share cores, with the next of their pidfds.
+    Roster(bool),
     Ready,
     Go,
+    WhoIsLate,
+    /// The answer, as the ranks and the text of an error.
+    Late(Error),
     /// Never sent: the other end has closed.
     Closed,
 }
@@ -123,9 +101,11 @@ impl Message {
             Self::Failed(cause) => [b"F", &note::encode_with_ranks(cause)[..]].concat(),
             Self::Hello(hello) => [b"H", bytemuck::bytes_of(hello)].concat(),
             Self::Welcome => vec![b'W'],
-            Self::Roster { shares_cores } => vec![b'P', u8::from(*shares_cores)],
+            Self::Roster(shares_cores) => vec![b'P', u8::from(*shares_cores)],
             Self::Ready => vec![b'R'],
             Self::Go => vec![b'G'],
+            Self::WhoIsLate => vec![b'?'],
+            Self::Late(late) => [b"L", &note::encode_with_ranks(late)[..]].concat(),
             Self::Closed => Vec::new(),
         }
     }
@@ -140,11 +120,11 @@ impl Message {
                 Self::Hello(hello)
             }
             b"W" => Self::Welcome,
-            &[b'P', shares_cores] => Self::Roster {
-                shares_cores: shares_cores != 0,
-            },
+            &[b'P', shares_cores] => Self::Roster(shares_cores != 0),
             b"R" => Self::Ready,
             b"G" => Self::Go,
+            b"?" => Self::WhoIsLate,
+            [b'L', late @ ..] => Self::Late(note::decode_with_ranks(late)),
             [] => Self::Closed,
             _ => return Err(out_of_turn()),
         })
@@ -161,12 +141,8 @@ pub(crate) struct Socket(pub(crate) OwnedFd);
 
 impl Socket {
     pub(crate) fn new() -> Result<Self> {
-        let socket = net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SOCKET_FLAGS,
-            None,
-        );
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let socket = net::socket_with(family, kind, SOCKET_FLAGS, None);
         socket.map(Self).map_err(cannot("create a socket"))
     }
 
@@ -179,8 +155,7 @@ impl Socket {
             return Ok(());
         }
         let (low, high) = (own.min(peer), own.max(peer));
-        let message =
-            format!("refused: the job and the process have different users, {low} and {high}");
+        let message = format!("the job and the process have different users, {low} and {high}");
         Err(Error::new(ErrorKind::Mismatch, message))
     }
 
@@ -191,13 +166,8 @@ impl Socket {
         if !descriptors.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(descriptors));
         }
-        let bytes = message.encode();
-        match net::sendmsg(
-            self,
-            &[IoSlice::new(&bytes)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        ) {
+        let (bytes, flags) = (message.encode(), SendFlags::NOSIGNAL);
+        match net::sendmsg(self, &[IoSlice::new(&bytes)], &mut control, flags) {
             Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             Err(errno) => Err(cannot("send to another process")(errno)),
         }
@@ -232,10 +202,8 @@ impl Socket {
         if received.flags.contains(ReturnFlags::CTRUNC) {
             return Err(cannot("receive descriptors")(Errno::MFILE));
         }
-        Ok(Some((
-            Message::decode(&bytes[..received.bytes])?,
-            descriptors,
-        )))
+        let message = Message::decode(&bytes[..received.bytes])?;
+        Ok(Some((message, descriptors)))
     }
 }
 

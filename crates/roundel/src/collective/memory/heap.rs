@@ -133,7 +133,7 @@ impl Heap {
         let start = self.offset(creator, addresses.start);
         if is_last {
             self.file
-                .release(start..start + (addresses.end - addresses.start));
+                .release(start..start + (addresses.end - addresses.start), true);
         }
         if creator == self.rank {
             self.lingering.lock().push(addresses);
@@ -278,7 +278,7 @@ impl Drop for Lease {
         let heap = &self.heap;
         if !self.addresses.is_empty()
             && !heap.home.is_elsewhere()
-            && heap.file.release(self.place())
+            && heap.file.release(self.place(), self.memory.len != 0)
             && !heap.is_retired()
         {
             heap.give_back(self.addresses.clone());

@@ -39,7 +39,6 @@ pub(crate) fn layout_bytes() -> u32 {
 
 #[repr(C)]
 struct Header {
-    _of_the_join: [AtomicU8; MAX_PROCESSES],
     /// Set by a process that has called `exit`, or returned from `main`.
     exiting: [AtomicU8; MAX_PROCESSES],
     /// Set by the first process to notice, before it tells any group. So whoever hears of an end in
@@ -108,6 +107,7 @@ impl Host {
         let end = block_at + whole_pages(layout.bytes());
         if rank.index() == 0 {
             file.extend_to(end as u64)?;
+            file.reserve(0..ranks_at as u64)?;
             file.reserve(block_at as u64..end as u64)?;
         }
         let fixed = Arc::new(Mapping::new(&file, 0, end)?);

@@ -39,18 +39,25 @@ fn assert_refused(error: Error, text: &str) {
     assert!(error.to_string().contains(text), "{error}");
 }
 
-fn send_strangers(rightful: Hello) {
+fn send_newer(rightful: Hello) -> Error {
     let mut newer = rightful;
-    newer.version.layout += 1;
-    let error = Joiner::new(newer, &WaitPolicy::default(), &|_| Ok(()), |_, _| ())
-        .join(None)
-        .err();
-    let text = format!(
-        "version {} and this process {}",
-        rightful.version, newer.version
-    );
-    assert_refused(error.unwrap(), &text);
+    newer.version += 1;
+    let joined = Joiner::new(newer, &WaitPolicy::default(), &|_| Ok(()), |_, _| ()).join();
+    joined.unwrap_err()
+}
 
+#[test]
+fn another_version_fails_the_join_for_all() {
+    let job = JobId::random().unwrap();
+    let host = thread::spawn(move || Communicator::builder().join(job, 0, 2).unwrap_err());
+    let rightful = Hello::new(job, 1, 2, layout_bytes());
+    for error in [send_newer(rightful), host.join().unwrap()] {
+        assert_eq!(error.ranks(), [1]);
+        assert_refused(error, &format!("version {:x} and that", rightful.version));
+    }
+}
+
+fn send_strangers(rightful: Hello) {
     let (mut other_job, socket) = (rightful, connect(&rightful));
     other_job.job = Zeroable::zeroed();
     socket.send(&Message::Hello(other_job), &[]).unwrap();
@@ -70,7 +77,7 @@ fn send_strangers(rightful: Hello) {
 }
 
 #[test]
-fn another_version_another_job_nonsense_and_silence_do_not_disturb_a_job() {
+fn another_job_nonsense_and_silence_do_not_disturb_a_job() {
     let job = JobId::random().unwrap();
     let join = move |rank| Communicator::builder().join(job, rank, 2).unwrap();
     let (host, rightful) = (
@@ -81,6 +88,7 @@ fn another_version_another_job_nonsense_and_silence_do_not_disturb_a_job() {
     send_strangers(rightful);
     let (guest, host) = (join(1), host.join().unwrap());
     send_strangers(rightful);
+    assert_refused(send_newer(rightful), "layout version");
     guest.send(0, &[7]).unwrap();
     let mut data = [0];
     host.receive(1, &mut data).unwrap();

@@ -10,7 +10,7 @@ use super::memory::this_process;
 use crate::collective::JobId;
 use crate::collective::join::door::Door;
 use crate::collective::join::file::File;
-use crate::collective::join::handshake::{Joiner, Parts, Stage, readable};
+use crate::collective::join::handshake::{Joiner, Parts, readable};
 use crate::collective::join::listener;
 use crate::collective::join::wire::{Hello, Message, SOCKET_FLAGS, Socket};
 use crate::collective::op::note;
@@ -32,7 +32,7 @@ fn spoil(input: &mut Input, script: &mut Script, kinds_of_descriptor: usize) {
             3 => script[at].1 = input.list(4, |input| input.below(kinds_of_descriptor)),
             4 => script.swap(at, other),
             5 => script.insert(at, script[other].clone()),
-            6 => script[at].0 = vec![input.pick(b"FHWPRG")],
+            6 => script[at].0 = vec![input.pick(b"FHWPRG?L")],
             _ => {
                 let cause = Error::new(ErrorKind::Timeout, "late").with_ranks([input.below(4)]);
                 script[at].0 = Message::Failed(cause).encode();
@@ -65,7 +65,8 @@ fn check_failure(error: Option<Error>, message: &[u8]) {
     let error = error.expect("the join succeeded");
     if let [b'F', cause @ ..] = message {
         let cause = note::decode_with_ranks(cause);
-        assert_eq!((error.kind(), error.ranks()), (cause.kind(), cause.ranks()));
+        assert_eq!(error.kind(), cause.kind());
+        assert!(cause.ranks().is_empty() || error.ranks() == cause.ranks());
     } else {
         assert_ne!(error.kind(), ErrorKind::Timeout, "{error}");
     }
@@ -84,7 +85,7 @@ pub(crate) fn handshake(input: &mut Input) -> bool {
     }
 }
 
-/// The scripted caller comes first. If it is refused, a rightful guest must still get in.
+/// The scripted caller comes first. Unless it has the job's id, a rightful guest must still get in.
 fn against_host(input: &mut Input, job: JobId) -> bool {
     let (own, process) = (Hello::new(job, 0, 2, 0), this_process());
     let hello = Message::Hello(Hello::new(job, 1, 2, 0)).encode();
@@ -104,20 +105,24 @@ fn against_host(input: &mut Input, job: JobId) -> bool {
         socket
     });
     let policy = WaitPolicy::default();
-    let outcome = listener::join(
-        &mut Joiner::new(own, &policy, &enter, |_, _| ()),
-        door,
-        process,
-    );
+    let outcome = listener::join(&mut Joiner::new(own, &policy, &enter, |_, _| ()), door);
     let is_welcome = |socket: &Socket| matches!(socket.receive(), Ok(Some((Message::Welcome, _))));
 
     // All but the CPUs must be as expected. What a short greeting lacks is taken as zeros.
     let (mut greeting, decisive) = (script[0].0.clone(), 1 + std::mem::offset_of!(Hello, cpus));
     greeting.resize(decisive, 0);
     let belongs = greeting == hello[..decisive] && !script[0].1.is_empty();
-    assert_eq!(sockets.each_ref().map(is_welcome), [belongs, !belongs]);
-    if belongs && script[1].0 != b"R" {
-        check_failure(outcome.err(), &script[1].0);
+    let id = 1 + std::mem::offset_of!(Hello, job);
+    let has_id = greeting[0] == b'H' && greeting[id..id + 16] == job.to_bytes();
+    let is_refused = has_id && !belongs && !script[0].1.is_empty();
+    assert_eq!(
+        sockets.each_ref().map(is_welcome),
+        [belongs, !belongs && !is_refused]
+    );
+    let mut words = script[1..].iter().map(|(bytes, _)| &bytes[..]);
+    let next = words.find(|&bytes| bytes != b"?").unwrap_or_default();
+    if is_refused || belongs && next != b"R" {
+        check_failure(outcome.err(), if belongs { next } else { b"" });
         return false;
     }
     assert_eq!(outcome.unwrap(), 2);
@@ -126,7 +131,7 @@ fn against_host(input: &mut Input, job: JobId) -> bool {
 
 fn against_guest(input: &mut Input, job: JobId) -> bool {
     let (hello, process) = (Hello::new(job, 1, 2, 0), this_process());
-    let (blocks, empty) = (Stage::new_file().unwrap(), File::new("fuzz").unwrap());
+    let (blocks, empty) = (File::new("fuzz").unwrap(), File::new("fuzz").unwrap());
 
     let mut script = vec![
         (b"W".to_vec(), vec![BLOCKS, EMPTY_FILE, PROCESS]),
@@ -145,7 +150,7 @@ fn against_guest(input: &mut Input, job: JobId) -> bool {
     net::listen(&listener, 1).unwrap();
     let policy = WaitPolicy::default();
     let outcome = std::thread::scope(|scope| {
-        let guest = scope.spawn(|| Joiner::new(hello, &policy, &enter, |_, _| ()).join(None));
+        let guest = scope.spawn(|| Joiner::new(hello, &policy, &enter, |_, _| ()).join());
         while !readable([listener.as_fd()].into_iter(), None).unwrap()[0] {}
         let socket = Socket(net::accept_with(&listener, SOCKET_FLAGS).unwrap());
         let descriptors = [process.as_fd(), blocks.as_fd(), empty.as_fd()];
@@ -158,6 +163,7 @@ fn against_guest(input: &mut Input, job: JobId) -> bool {
         match (&bytes[..], &descriptors[..]) {
             (b"W", [BLOCKS | EMPTY_FILE, BLOCKS | EMPTY_FILE, _]) if index == 0 => {}
             ([b'P', _], more) if index != 0 && processes < 2 => processes += more.len(),
+            ([b'L', ..], _) if index != 0 => {}
             (b"G", _) if processes >= 2 => {
                 assert_eq!(outcome.unwrap(), 2);
                 return true;

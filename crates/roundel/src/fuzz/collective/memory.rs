@@ -9,7 +9,7 @@ use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use crate::ErrorKind;
 use crate::collective::api::processes::Member;
 use crate::collective::join::file::File;
-use crate::collective::join::handshake::{Parts, Stage};
+use crate::collective::join::handshake::Parts;
 use crate::collective::join::limits::{memory_in, quota_in};
 use crate::collective::memory::heap::Heap;
 use crate::collective::memory::{Ending, Host, Settings};
@@ -22,7 +22,7 @@ pub(super) fn this_process() -> OwnedFd {
 }
 
 fn new_files() -> [Arc<File>; 2] {
-    [Stage::new_file().unwrap(), File::new("fuzz").unwrap()]
+    [(); 2].map(|()| File::new("fuzz").unwrap())
 }
 
 /// The ranks of one host as a join leaves them, each with mappings of its own, but in this process.

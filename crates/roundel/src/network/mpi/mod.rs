@@ -8,4 +8,4 @@ mod session;
 mod wire;
 
 pub(crate) use library::identify_mpi;
-pub(crate) use session::{check_home, is_running, start};
+pub(crate) use session::{check_home, start};

@@ -66,10 +66,6 @@ struct Finaliser {
 
 static FINALISER: OnceLock<Finaliser> = OnceLock::new();
 
-pub(crate) fn is_running() -> bool {
-    SESSION.get().is_some()
-}
-
 /// A forked child shares its parent's connections, and has none of MPI's threads.
 pub(crate) fn check_home() -> Result<()> {
     SESSION.get().map_or(Ok(()), |it| it.home().check())

@@ -131,11 +131,10 @@ fn the_suite_passes_on_three_unequal_hosts() {
     });
 }
 
-/// The launcher says that all ranks are on one machine, so only trying tells the hosts apart.
 #[test]
 fn one_copy_of_an_all_reduce_crosses_the_link() {
     const COUNT: usize = 2 << 20;
-    job("0110", &["env", "MPI_LOCALNRANKS=4"], || {
+    job("0110", &[], || {
         let comm = join();
         assert_eq!(
             [0, 1, 2, 3].map(|rank| comm.host_of(rank)),
@@ -452,26 +451,4 @@ fn a_missing_or_older_library_is_an_error_that_says_what_to_install() {
             assert_error(&error, Unsupported, &[], text);
         });
     }
-}
-
-/// A late rank has the others turn to MPI, and do without it if there is none.
-#[test]
-fn ranks_on_one_host_join_with_or_without_mpi() {
-    let late = ["sh", "-c", r#"sleep $((PMI_RANK * 4)); exec "$@""#, "sh"];
-    let without = [&["env", "ROUNDEL_MPI_LIBRARY=/nowhere.so"], &late[..]].concat();
-    let play = |_| {
-        let comm = join();
-        assert_eq!((comm.size(), comm.host_count()), (2, 1));
-        comm.barrier().unwrap();
-    };
-    scene(play, |stage| {
-        if is_possible() {
-            let jobs = [&[], &late[..], &without].map(|before| {
-                let mut launcher = Command::new("mpiexec");
-                launcher.args(["-n", "2"]);
-                start(stage, launcher, before)
-            });
-            jobs.into_iter().for_each(|job| finish(job, 2));
-        }
-    });
 }

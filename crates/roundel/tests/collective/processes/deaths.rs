@@ -206,7 +206,7 @@ fn a_rank_that_comes_just_after_a_death_is_told_of_it() {
         host.stop();
         victim.kill();
         let late = stage.start(2, 3);
-        eventually(|| !descriptors(late.id(), "pidfd").is_empty());
+        eventually(|| !descriptors(late.id(), "socket:").is_empty());
         host.wake();
         finish([host, late]);
     });

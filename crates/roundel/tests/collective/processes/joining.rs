@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use roundel::ErrorKind::{InvalidArgument, InvalidState, Mismatch, Timeout};
 use roundel::collective::{Communicator, JobId};
-use roundel::{Reduce, WaitPolicy};
+use roundel::{ErrorKind, Reduce, WaitPolicy};
 use rustix::process::Resource;
 
-use super::harness::{Child, Part, Stage, ensemble, finish, patient, pause, say, scene};
+use super::harness::{Child, Part, ensemble, finish, patient, pause, say, scene};
 use super::tools::{assert_works, become_nobody, limited};
 use crate::conformance::assert_error;
 
@@ -65,82 +65,102 @@ fn a_join_that_times_out_names_the_absent_ranks_to_all() {
     });
 }
 
-/// Runs a job of three, to which `intrude` sends other processes while it is joining and once it has
-/// joined. Those run `intruder`.
-fn undisturbed(intruder: impl FnOnce(Part), intrude: impl Fn(&dyn Fn(Stage, usize, usize), Stage)) {
-    const INTRUDER: &str = "ROUNDEL_TEST_INTRUDER";
-    let play = |part: Part| {
-        if std::env::var_os(INTRUDER).is_some() {
-            return intruder(part);
-        }
-        let comm = part.join();
-        say("joined");
-        pause();
-        assert_works(&comm);
-    };
-    let send = |stage: Stage, rank, size| {
-        Child::start(stage.command(rank, size).env(INTRUDER, "1")).finish();
-    };
-    scene(play, |&stage| {
-        let mut ranks = vec![stage.start(0, 3), stage.start(1, 3)];
-        ranks[1].wait_until_admitted();
-        intrude(&send, stage);
-        ranks.push(stage.start(2, 3));
-        ranks.iter().for_each(|rank| rank.expect("joined"));
-        intrude(&send, stage);
-        ranks.iter().for_each(|rank| rank.resume());
-        finish(ranks);
-    });
+const INTRUDER: &str = "ROUNDEL_TEST_INTRUDER";
+
+/// A process that says that it is `rank` of `size` comes to a job of three, after `prepare`. While the
+/// job is joining that fails every rank, and afterwards only itself.
+fn refused((rank, size): (usize, usize), prepare: fn(), kind: ErrorKind, text: &str) {
+    for ranks in [2, 3] {
+        let play = |part: Part| {
+            if std::env::var_os(INTRUDER).is_some() {
+                prepare();
+            } else if ranks == 3 {
+                let comm = part.join();
+                say("joined");
+                pause();
+                return assert_works(&comm);
+            }
+            assert_error(&part.try_join(patient()).unwrap_err(), kind, &[rank], text);
+        };
+        scene(play, |stage| {
+            let job: Vec<_> = (0..ranks).map(|rank| stage.start(rank, 3)).collect();
+            job[1].wait_until_admitted();
+            let joined = || job.iter().filter(|_| ranks == 3);
+            joined().for_each(|rank| rank.expect("joined"));
+            Child::start(stage.command(rank, size).env(INTRUDER, "1")).finish();
+            joined().for_each(Child::resume);
+            finish(job);
+        });
+    }
 }
 
 #[test]
-fn a_duplicate_rank_is_refused() {
-    let intruder = |part: Part| {
-        let error = part.try_join(patient()).unwrap_err();
-        let text = format!("another process has joined as rank {}", part.rank);
-        assert_error(&error, InvalidState, &[part.rank], &text);
-    };
-    undisturbed(intruder, |send, stage| {
-        (0..2).for_each(|rank| send(stage, rank, 3))
-    });
+fn a_duplicate_rank_fails_a_join_at_once_and_not_a_job() {
+    for rank in [0, 1] {
+        refused((rank, 3), || (), InvalidState, "another process has joined");
+    }
 }
 
 #[test]
-fn another_size_is_refused() {
-    let intruder = |part: Part| {
-        let error = part.try_join(patient()).unwrap_err();
-        assert_error(
-            &error,
+fn another_size_fails_a_join_at_once_and_not_a_job() {
+    for rank in [2, 8] {
+        refused(
+            (rank, 9),
+            || (),
             Mismatch,
-            &[],
-            "has 3 ranks, and this process expects 9",
+            "has 3 ranks, and that process expects 9",
         );
-    };
-    undisturbed(intruder, |send, stage| {
-        [2, 8].into_iter().for_each(|rank| send(stage, rank, 9))
-    });
+    }
+}
+
+#[test]
+fn another_user_fails_a_join_at_once_and_not_a_job() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can start a process as another user");
+    }
+    refused(
+        (2, 3),
+        become_nobody,
+        Mismatch,
+        "different users, 0 and 65534",
+    );
+}
+
+/// One of these is an impossible size, and one too small for its own rank.
+#[test]
+fn a_rank_with_bad_arguments_fails_those_who_wait_for_it() {
+    for (bad, size) in [(0, 0), (1, 1)] {
+        let play = |part: Part| {
+            let policy = patient().warn_after(Duration::ZERO);
+            let error = part.try_join(policy.on_warning(|_| say("waiting")));
+            match part.rank == bad {
+                true => assert_eq!(error.unwrap_err().kind(), InvalidArgument),
+                false => assert!([InvalidArgument, Mismatch].contains(&error.unwrap_err().kind())),
+            }
+        };
+        scene(play, |stage| {
+            let good = stage.start(1 - bad, 2);
+            good.expect("waiting");
+            finish([stage.start(bad, size), good]);
+        });
+    }
 }
 
 #[test]
 fn a_wrong_job_id_meets_nobody() {
-    let intruder = |part: Part| {
+    let play = |part: Part| {
+        if std::env::var_os(INTRUDER).is_none() {
+            return assert_works(&part.join());
+        }
         let error = part.try_join(patient().fail_after(Duration::from_millis(50)));
         assert_error(&error.unwrap_err(), Timeout, &[0], "given another job id");
     };
-    undisturbed(intruder, |send, stage| send(stage.with_new_job(), 2, 3));
-}
-
-#[test]
-fn another_user_is_refused() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can start a process as another user");
-    }
-    let intruder = |part: Part| {
-        become_nobody();
-        let error = part.try_join(patient()).unwrap_err();
-        assert_error(&error, Mismatch, &[], "different users, 0 and 65534");
-    };
-    undisturbed(intruder, |send, stage| send(stage, 2, 3));
+    scene(play, |stage| {
+        let host = stage.start(0, 2);
+        host.wait_until_admitted();
+        Child::start(stage.with_new_job().command(1, 2).env(INTRUDER, "1")).finish();
+        finish([stage.start(1, 2), host]);
+    });
 }
 
 /// With the usual limit on descriptors, which for anyone but root also bounds those in flight.

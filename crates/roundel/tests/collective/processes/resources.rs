@@ -9,7 +9,7 @@ use roundel::Reduce;
 use roundel::collective::JobId;
 use rustix::process::Resource;
 
-use super::harness::{Child, Part, ensemble, patient, pause, say, scene};
+use super::harness::{Child, Part, ensemble, finish, patient, pause, say, scene};
 use super::tools::{assert_works, bytes_in, descriptors, eventually, limited};
 use crate::conformance::{assert_error, side_channel};
 
@@ -234,7 +234,90 @@ fn too_little_memory_to_join_is_an_error_on_every_rank() {
     ensemble(2, |part| {
         let limit = if part.rank == 0 { 100_000 } else { 1 << 30 };
         let error = limited(Resource::Fsize, limit, || part.try_join(patient())).unwrap_err();
-        assert_error(&error, OutOfMemory, &[0][..part.rank], "limited to 100000");
+        assert_error(&error, OutOfMemory, &[0], "limited to 100000");
+    });
+}
+
+/// It has room for its door, and for a caller once it has let go of all else.
+#[test]
+fn a_rank_0_that_cannot_make_its_files_tells_those_who_wait() {
+    let play = |part: Part| {
+        let policy = patient().warn_after(std::time::Duration::ZERO);
+        let join = || part.try_join(policy.on_warning(|_| say("waiting")));
+        let limit = holdings()[0] as u64 + if part.rank == 0 { 2 } else { 100 };
+        let error = limited(Resource::Nofile, limit, join).unwrap_err();
+        assert_error(&error, System, &[0], "Too many open files");
+    };
+    scene(play, |stage| {
+        let guest = stage.start(1, 2);
+        guest.expect("waiting");
+        finish([stage.start(0, 2), guest]);
+    });
+}
+
+#[test]
+fn a_rank_that_cannot_map_the_memory_is_named_on_every_rank() {
+    for poor in [0, 2] {
+        ensemble(3, |part| {
+            let room = if part.rank == poor { 1 << 20 } else { 1 << 30 };
+            let join = || part.try_join(patient());
+            let error = limited(Resource::As, address_space() + room, join).unwrap_err();
+            assert_error(&error, OutOfMemory, &[poor], "cannot map shared memory");
+        });
+    }
+}
+
+/// Makes `fallocate` refuse every mode but 0, as it does under gVisor.
+fn refuse_fallocate_modes() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jt, jf| libc::sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    };
+    let (load, equals) = (BPF_LD | BPF_W | BPF_ABS, BPF_JMP | BPF_JEQ);
+    // The call's number is at 0, and its second argument at 24.
+    let mut steps = [
+        step(load, 0, 0, 0),
+        step(equals, libc::SYS_fallocate as u32, 0, 3),
+        step(load, 24, 0, 0),
+        step(equals, 0, 1, 0),
+        step(
+            BPF_RET,
+            libc::SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32,
+            0,
+            0,
+        ),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+    ];
+    let filter = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel copies the filter, which has that many steps.
+    let code = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) };
+    assert_eq!(code, 0);
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator has no seccomp")]
+fn memory_that_the_kernel_cannot_free_is_cleared_and_reused() {
+    ensemble(2, |part| {
+        refuse_fallocate_modes();
+        let comm = part.join();
+        for _ in 0..50 {
+            let mut slice = comm.allocate::<u8>(100_000).unwrap();
+            assert!(slice[..] == [0; 100_000]);
+            slice.fill(1);
+            assert_works(&comm.split(Some(0), 0).unwrap().unwrap());
+        }
+        assert_eq!(
+            comm.allocate::<u8>(1 << 39).unwrap_err().kind(),
+            OutOfMemory
+        );
+        assert!((1..1 << 20).contains(&bytes_in("roundel-heap")));
     });
 }
 
@@ -255,7 +338,6 @@ fn the_others_hear_of_a_rank_with_too_few_descriptors() {
         let spare = if part.rank == 3 { 8 } else { 100 };
         let limit = entries("/proc/self/fd") as u64 + spare;
         let error = limited(Resource::Nofile, limit, || part.try_join(patient())).unwrap_err();
-        let at_fault: &[_] = if part.rank == 3 { &[] } else { &[3] };
-        assert_error(&error, System, at_fault, "Too many open files");
+        assert_error(&error, System, &[3], "Too many open files");
     });
 }

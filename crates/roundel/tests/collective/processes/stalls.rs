@@ -92,6 +92,31 @@ fn a_rank_that_is_stopped_while_joining_is_named() {
     });
 }
 
+/// Rank 2 has come, but rank 0 cannot let it in.
+#[test]
+fn a_stopped_rank_0_is_blamed_by_every_rank_and_blames_no_other() {
+    let play = |part: Part| {
+        let limit = (part.rank != 0).then_some(Duration::from_secs(2));
+        let policy = limit.map_or(patient(), |limit| patient().fail_after(limit));
+        assert_error(
+            &part.try_join(policy).unwrap_err(),
+            Timeout,
+            &[0],
+            "stopped",
+        );
+    };
+    scene(play, |stage| {
+        let host = stage.start(0, 3);
+        host.wait_until_admitted();
+        let early = stage.start(1, 3);
+        early.wait_until_admitted();
+        host.stop();
+        finish([stage.start(2, 3), early]);
+        host.wake();
+        host.finish();
+    });
+}
+
 /// Rank 2 says that it is ready and then gives up, and rank 0 wakes to read only the first.
 #[test]
 fn a_rank_that_gives_up_at_the_end_of_a_join_is_not_waited_for() {
