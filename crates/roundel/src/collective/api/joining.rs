@@ -21,6 +21,8 @@ pub struct CommunicatorBuilder {
     pub(crate) policy: WaitPolicy,
     pub(crate) settings: Settings,
     pub(super) host_label: u64,
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+    pub(super) starter: Option<String>,
 }
 
 impl CommunicatorBuilder {
@@ -100,13 +102,15 @@ impl CommunicatorBuilder {
     /// Joins the processes that a launcher started together with this one. See [`Communicator::from_env`].
     pub fn from_env(&self) -> Result<Communicator> {
         static CALLS: AtomicU64 = AtomicU64::new(0);
-        let Launch { job, rank, size } = Launch::of_this_process()?;
+        let launch = Launch::of_this_process()?;
         #[cfg(target_os = "linux")]
-        if job.is_none() {
-            return self.join_by_mpi(rank, size);
+        if launch.job.is_none() {
+            return self.join_by_mpi(launch.rank, launch.size);
         }
-        let job = format!("{job:?} call {}", CALLS.fetch_add(1, Relaxed));
-        self.join(JobId::digest(job.as_bytes()), rank, size)
+        let job = format!("{:?} call {}", launch.job, CALLS.fetch_add(1, Relaxed));
+        let mut options = self.clone();
+        options.starter = launch.starter;
+        options.join(JobId::digest(job.as_bytes()), launch.rank, launch.size)
     }
 
     /// Makes this process `rank` of `size`, and waits until the others have joined with the same

@@ -104,8 +104,10 @@ impl CommunicatorBuilder {
         let (hello, enter) = (Hello::new(name, rank, size, layout_bytes()), |parts| {
             self.enter_process(member, parts)
         });
-        let joined = Joiner::new(hello, &self.policy, &enter, Communicator::fail).join();
-        joined.map_err(|cause| cause.context(format_args!("rank {rank} cannot join job {name}")))
+        let mut joiner = Joiner::new(hello, &self.policy, &enter, Communicator::fail);
+        joiner.starter = self.starter.clone();
+        (joiner.join())
+            .map_err(|cause| cause.context(format_args!("rank {rank} cannot join job {name}")))
     }
 
     pub(crate) fn enter_process(&self, member: &Member, parts: Parts) -> Result<Communicator> {

@@ -8,6 +8,7 @@ use rustix::net;
 
 use super::file::{File, cannot};
 use super::handshake::{Joiner, Parts, absent, died, silent, this_process};
+use super::launcher::has_lost_rank_0;
 use super::wire::{Message, Socket, out_of_turn};
 use crate::Result;
 
@@ -24,6 +25,9 @@ pub(crate) fn knock<T>(joiner: &mut Joiner<T>) -> Result<Option<T>> {
         // Rank 0 may have admitted this process already, and must not think that it died.
         Ok(()) => {
             greet(joiner, &socket).inspect_err(|it| socket.send_failure(&joiner.signed(it)))?
+        }
+        Err(Errno::CONNREFUSED) if joiner.starter.as_deref().is_some_and(has_lost_rank_0) => {
+            return Err(died(0));
         }
         Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => None,
         Err(errno) => return Err(cannot("connect to rank 0")(errno)),

@@ -46,6 +46,8 @@ pub(crate) struct Joiner<'a, T> {
     pub(crate) enter: &'a dyn Fn(Parts) -> Result<T>,
     /// Undoes that, for the others that may be going on all the same.
     pub(crate) call_off: fn(&T, Error),
+    /// See [`Launch::starter`](super::launcher::Launch::starter).
+    pub(crate) starter: Option<String>,
     pub(crate) began: Instant,
     deadline: Option<Instant>,
     warn_at: Option<Instant>,
@@ -66,6 +68,7 @@ impl<'a, T> Joiner<'a, T> {
             policy,
             enter,
             call_off,
+            starter: None,
             began,
             deadline,
             warn_at,

@@ -70,36 +70,54 @@ pub(crate) struct Launch {
     pub(crate) job: Option<String>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    /// The pid of the process that started the ranks, if the job is named after it.
+    pub(crate) starter: Option<String>,
 }
 
 pub(crate) struct Ancestor {
     /// Those that it started with. A wrapper may have scrubbed them, or another user may own them.
     variables: Variables,
-    /// Its pid and its start time, if it is one of the [`MPI_STARTERS`].
+    /// Its pid, if it is one of the [`MPI_STARTERS`].
     starter: Option<String>,
+}
+
+fn read(pid: &str, file: &str) -> String {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Counts from the field after the program's name: 0 is the state, 1 the parent, 19 the start time.
+fn status(pid: &str, index: usize) -> Option<String> {
+    let line = read(pid, "stat");
+    Some(line.rsplit_once(") ")?.1.split(' ').nth(index)?.to_owned())
+}
+
+fn variables_of(pid: &str) -> Variables {
+    let environment = read(pid, "environ");
+    table(environment.split('\0').filter_map(|it| it.split_once('=')))
 }
 
 /// The nearest comes first.
 fn ancestors() -> Vec<Ancestor> {
-    let read = |pid: &str, file: &str| {
-        let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
-    };
-    // Counts from the field after the program's name: 1 is the parent, and 19 the start time.
-    let status = |pid: &str, index: usize| {
-        let line = read(pid, "stat");
-        Some(line.rsplit_once(") ")?.1.split(' ').nth(index)?.to_owned())
-    };
-    let describe = |pid: String| {
-        let (name, environment) = (read(&pid, "comm"), read(&pid, "environ"));
-        let is_starter = MPI_STARTERS.contains(&name.trim_end());
-        Ancestor {
-            variables: table(environment.split('\0').filter_map(|it| it.split_once('='))),
-            starter: is_starter.then(|| format!("{pid} {:?}", status(&pid, 19))),
-        }
+    let describe = |pid: String| Ancestor {
+        variables: variables_of(&pid),
+        starter: (MPI_STARTERS.contains(&read(&pid, "comm").trim_end())).then_some(pid),
     };
     let pids = std::iter::successors(status("self", 1), |pid| status(pid, 1));
     pids.map(describe).collect()
+}
+
+/// Hydra leaves the others waiting when a rank ends without having started MPI. It starts rank 0
+/// first, so that is its oldest child for as long as it lives.
+#[cfg(target_os = "linux")]
+pub(crate) fn has_lost_rank_0(starter: &str) -> bool {
+    let children = read(starter, &format!("task/{starter}/children"));
+    children.split_whitespace().next().is_some_and(|oldest| {
+        // Until it has started its program, a child has the variables of its parent.
+        let [own, inherited] = [oldest, starter].map(variables_of);
+        let is_other = own != inherited && own.get("MPI_LOCALRANKID").is_some_and(|it| it != "0");
+        is_other || status(oldest, 0).is_some_and(|state| state == "Z")
+    })
 }
 
 /// An empty variable counts as unset.
@@ -175,10 +193,17 @@ impl Launch {
             "SLURM_STEP_NUM_NODES" => *value != "1",
             ranks_here => number(ranks_here).is_some_and(|here| here < size),
         };
-        let launch = |job| Ok(Self { job, rank, size });
+        let launch = |job, starter| {
+            Ok(Self {
+                job,
+                rank,
+                size,
+                starter,
+            })
+        };
         if let Some(value) = own.get(launcher.spread).filter(is_spread) {
             if launcher.rank != "RANK" && MPI_SERVICES.iter().any(|&it| own.contains_key(it)) {
-                return launch(None);
+                return launch(None, None);
             }
             let message = format!(
                 "{} is {value}, so the {size} ranks may be on several machines, and their launcher \
@@ -191,13 +216,19 @@ impl Launch {
 
         let setting = |&name: &&str| Some(format!("{name}={:?} ", own.get(name)?));
         let settings = launcher.identity.iter().filter_map(setting);
-        let job = (settings.reduce(|a, b| a + &b))
-            .or_else(|| ancestors.iter().find_map(|it| it.starter.clone()))
-            .or_else(|| (size == 1).then(|| std::process::id().to_string()));
+        let name = settings.reduce(|a, b| a + &b);
+        let starter =
+            (ancestors.iter().find_map(|it| it.starter.clone())).filter(|_| name.is_none());
+        let job = (name.or_else(|| {
+            starter
+                .as_ref()
+                .map(|pid| format!("{pid} {:?}", status(pid, 19)))
+        }))
+        .or_else(|| (size == 1).then(|| std::process::id().to_string()));
         if job.is_none() {
             let message = format!("nothing tells this job from others on the machine: {BY_HAND}");
             return Err(Error::new(ErrorKind::InvalidState, message));
         }
-        launch(job)
+        launch(job, starter)
     }
 }

@@ -4,7 +4,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use roundel::Communicator;
-use roundel::ErrorKind::{InvalidArgument, InvalidState, Mismatch, Timeout, Unsupported};
+use roundel::ErrorKind::{
+    Abandoned, InvalidArgument, InvalidState, Mismatch, Timeout, Unsupported,
+};
 
 use super::harness::{Child, Part, Stage, finish, patient, pause, say, scene};
 use super::tools::{assert_works, become_nobody};
@@ -122,8 +124,10 @@ fn mpiexec_inside_another_launcher_or_around_a_wrapper_runs_its_own_job_without_
         assert_is_of(Part { rank, ..part }, &from_env());
         assert_no_mpi();
     };
-    // As with Apptainer, the rank's parent has other variables, and none of the launcher's.
-    let scrub = r#"exec env -i A=1 sh -c 'eval "$0"; "$@"; exit' "$(export -p)" "$@""#;
+    // As with Apptainer, the rank's parent has other variables, and none of the launcher's. Rank 0 is
+    // late behind it, and must not be taken for dead.
+    let scrub = r#"exec env -i A=1 sh -c 'eval "$0"; [ $PMI_RANK = 0 ] && sleep 0.2; "$@"; exit' \
+        "$(export -p)" "$@""#;
     scene(play, |stage| {
         for outer in [
             "ROUNDEL_JOB=outer RANK=0 WORLD_SIZE=1",
@@ -145,6 +149,17 @@ fn a_rank_that_is_absent_under_mpiexec_is_named_and_mpi_is_not_started() {
             let error = Communicator::builder().wait_policy(policy).from_env();
             assert_error(&error.unwrap_err(), Timeout, &[1], "not started");
             assert_no_mpi();
+        }
+    };
+    scene(play, |stage| mpiexec(stage, "", "", &[]));
+}
+
+#[test]
+fn a_rank_0_that_ends_under_mpiexec_before_it_listens_is_named_at_once() {
+    let play = |_| {
+        if number("PMI_RANK") != 0 {
+            let error = Communicator::builder().wait_policy(patient()).from_env();
+            assert_error(&error.unwrap_err(), Abandoned, &[0], "rank 0 has died");
         }
     };
     scene(play, |stage| mpiexec(stage, "", "", &[]));
