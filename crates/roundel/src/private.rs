@@ -77,6 +77,7 @@ pub mod prelude {
     expose! { PrivateCommunicatorBuilder for CommunicatorBuilder:
         fn staging_limit(self, bytes: usize) -> Self = (self, bytes);
         fn fan_in(self, children: usize) -> Self = (self, children);
+        fn cores(self, cores: usize) -> Self = (self, cores);
         fn host_label(self, label: u64) -> Self = (self, label);
         fn join_hosts(
             &self,

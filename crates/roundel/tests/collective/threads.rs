@@ -327,7 +327,10 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_blocking_collective_allocates_nothing() {
-    let world: &dyn World = &Threads(Communicator::builder());
+    use roundel::__private::prelude::*;
+
+    // Each task for a helper is an allocation.
+    let world: &dyn World = &Threads(Communicator::builder().cores(1));
     world.run(2, |comm| {
         let (mut data, mut joined) = (vec![1f32; 20_000], vec![0f32; 40_000]);
         let mut calls = || {

@@ -44,6 +44,12 @@ impl CommunicatorBuilder {
         self
     }
 
+    /// Has each rank use so many cores for a large call, whatever it has. This is for tests.
+    pub(crate) fn cores(mut self, cores: usize) -> Self {
+        self.settings.cores = Some(cores);
+        self
+    }
+
     /// Has `join_hosts` treat ranks with different labels as if they were on different hosts. This is for
     /// trying a program, or an engine, on one machine.
     pub(crate) fn host_label(mut self, label: u64) -> Self {

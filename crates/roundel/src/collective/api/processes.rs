@@ -117,7 +117,7 @@ impl CommunicatorBuilder {
             parts.files,
             rank,
             job_ranks.collect(),
-            parts.shares_cores,
+            parts.cores.into(),
             self.settings,
         )?;
         let job = Job::new(

@@ -86,7 +86,7 @@ impl Stream {
         };
         let rounds = holder.0.rounds.as_mut().expect("no call is running");
         blocked.holds_baton = true;
-        let mut pass = Pass::new(false);
+        let mut pass = Pass::of_waiter();
         let outcome = Exchange::scoped(
             rounds,
             op,

@@ -104,7 +104,11 @@ impl Engine {
             return false;
         }
         let is_hurried = deadline.is_some_and(|at| at < Instant::now() + TIME_FOR_HEAVY_STEPS);
-        let mut pass = Pass::new(is_hurried);
+        let mut pass = if is_hurried {
+            Pass::new(true)
+        } else {
+            Pass::of_waiter()
+        };
         let is_late = || is_hurried && deadline.is_some_and(|at| at <= Instant::now());
         let mut goes_on = true;
         while goes_on && !is_done() && background.has_calls() {

@@ -58,19 +58,19 @@ fn stay<T>(joiner: &mut Joiner<T>, socket: &Socket, gifts: Vec<OwnedFd>) -> Resu
     let size = joiner.hello.size();
     let [file, heap, host] = <[_; 3]>::try_from(gifts).map_err(|_| out_of_turn())?;
     let (files, mut processes) = ([File::adopt(file)?, File::adopt(heap)?], Vec::new());
-    let shares_cores = loop {
-        let (Message::Roster(shares_cores), more) = next(joiner, socket, &host)? else {
+    let cores = loop {
+        let (Message::Roster(cores), more) = next(joiner, socket, &host)? else {
             return Err(out_of_turn());
         };
         processes.extend(more);
         if processes.len() >= size {
-            break shares_cores;
+            break cores;
         }
     };
     let entered = (joiner.enter)(Parts {
         files,
         processes: processes.drain(..size).collect(),
-        shares_cores,
+        cores,
         door: None,
     })?;
     socket.send(&Message::Ready, &[])?;

@@ -34,7 +34,8 @@ pub(crate) struct Parts {
     pub(crate) files: [Arc<File>; 2],
     /// A pidfd for each rank.
     pub(crate) processes: Arc<[OwnedFd]>,
-    pub(crate) shares_cores: bool,
+    /// How many each rank has to itself.
+    pub(crate) cores: u8,
     pub(crate) door: Option<Door>,
 }
 

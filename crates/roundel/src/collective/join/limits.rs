@@ -58,6 +58,27 @@ pub(crate) fn quota_in(files: Files) -> Option<f64> {
         .reduce(f64::min)
 }
 
+/// How many cores every rank can use without taking any from another, given the processors that each may
+/// run on and the `quota` of all. It is none only if the ranks outnumber the cores.
+pub(super) fn cores_of_each<const N: usize>(masks: &[[u8; N]], quota: Option<f64>) -> u8 {
+    let allows = |mask: &[u8; N], cpu: usize| mask[cpu / 8] >> (cpu % 8) & 1 != 0;
+    let count_users = |cpu| masks.iter().filter(|mask| allows(mask, cpu)).count();
+    let users: Vec<_> = (0..8 * N)
+        .map(|cpu| (cpu, count_users(cpu)))
+        .filter(|it| it.1 != 0)
+        .collect();
+    let share = |mask| {
+        let own = users.iter().filter(|it| allows(mask, it.0));
+        // Thirds must add up to a whole.
+        (own.map(|it| 1.0 / it.1 as f64).sum::<f64>() + 1e-6) as usize
+    };
+    let in_all = quota
+        .map_or(usize::MAX, |cores| (cores as usize).max(1))
+        .min(users.len());
+    let least = masks.iter().map(share).min().unwrap_or(0);
+    least.max(1).min(in_all / masks.len()).min(u8::MAX.into()) as u8
+}
+
 /// The most memory that could still be had, counting swap and what the kernel can reclaim.
 pub(crate) fn memory_in(files: Files) -> Option<u64> {
     let host = files("/proc/meminfo".as_ref())?;
@@ -93,6 +114,23 @@ pub(crate) fn check_memory(bytes: u64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_rank_counts_another_ranks_cores() {
+        let cases: [(&[u16], _, _); 7] = [
+            (&[0x00ff, 0xff00], None, 8),
+            (&[0x3f; 3], None, 2),
+            (&[0xffff; 2], Some(4.5), 2),
+            (&[0x1, 0xfe], None, 1),
+            (&[0x3, 0xff], None, 1),
+            (&[0x3; 3], None, 0),
+            (&[0xff; 2], Some(0.5), 0),
+        ];
+        for (masks, quota, expected) in cases {
+            let masks: Vec<_> = masks.iter().map(|mask| mask.to_le_bytes()).collect();
+            assert_eq!(cores_of_each(&masks, quota), expected, "{masks:x?}");
+        }
+    }
 
     #[test]
     fn a_huge_amount_of_memory_does_not_wrap_round_to_a_small_one() {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::door::Door;
 use super::file::File;
 use super::handshake::{Joiner, Parts, absent, died, silent, this_process};
-use super::limits::core_quota;
+use super::limits::{core_quota, cores_of_each};
 use super::wire::{MAX_DESCRIPTORS, Message, Socket, out_of_turn};
 use crate::collective::op::rank::MAX_PROCESSES;
 use crate::{Error, Result};
@@ -34,8 +34,7 @@ pub(crate) fn join<T>(joiner: &mut Joiner<T>, mut door: Door) -> Result<T> {
 fn gather<T>(joiner: &mut Joiner<T>, door: &mut Door, guests: &mut Guests) -> Result<Parts> {
     let (size, own, mut processes) = (joiner.hello.size(), this_process()?, BTreeMap::new());
     let files = [File::new("roundel-groups")?, File::new("roundel-heap")?];
-    // Those that any rank may run on. A launcher binds each rank to a few.
-    let mut cpus = joiner.hello.cpus;
+    let mut masks = vec![joiner.hello.cpus];
     while 1 + guests.len() != size {
         let late = absent((1..size.min(MAX_PROCESSES)).filter(|rank| !guests.contains_key(rank)));
         let others = processes
@@ -49,30 +48,29 @@ fn gather<T>(joiner: &mut Joiner<T>, door: &mut Door, guests: &mut Guests) -> Re
             if rank == 0 || guests.contains_key(&rank) {
                 return Err(caller.refuse_as_duplicate());
             }
-            (cpus.iter_mut().zip(caller.hello.cpus)).for_each(|(all, more)| *all |= more);
+            masks.push(caller.hello.cpus);
             processes.insert(rank, caller.process);
             (guests.entry(rank).or_insert(caller.socket)).send(&Message::Welcome, &gifts)?;
         }
     }
-    let cpus = cpus.iter().map(|bits| bits.count_ones() as usize).sum();
-    let quota = core_quota().map_or(usize::MAX, |cores| (cores as usize).max(1));
+
     Ok(Parts {
         files,
         processes: [own].into_iter().chain(processes.into_values()).collect(),
-        shares_cores: size > quota.min(cpus),
+        cores: cores_of_each(&masks, core_quota()),
         door: None,
     })
 }
 
 /// Takes every rank from its admission to the start of the job.
 fn start<T>(joiner: &mut Joiner<T>, guests: &Guests, mut parts: Parts, door: Door) -> Result<T> {
-    let (processes, shares_cores) = (parts.processes.clone(), parts.shares_cores);
+    let (processes, cores) = (parts.processes.clone(), parts.cores);
     parts.door = Some(door);
     let entered = (joiner.enter)(parts)?;
     let roster: Vec<_> = processes.iter().map(AsFd::as_fd).collect();
     for (&rank, guest) in guests {
         for part in roster.chunks(MAX_DESCRIPTORS) {
-            guest.send(&Message::Roster(shares_cores), part)?;
+            guest.send(&Message::Roster(cores), part)?;
         }
         while hear(joiner, guests, roster[1..].iter().copied(), &silent(rank))? != Some(rank) {}
     }

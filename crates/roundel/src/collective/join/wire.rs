@@ -84,8 +84,8 @@ pub(crate) enum Message {
     Hello(Hello),
     /// With the file of blocks, the heap, and the host's pidfd.
     Welcome,
-    /// Whether the ranks share cores, with the next of their pidfds.
-    Roster(bool),
+    /// How many cores each rank has to itself, with the next of their pidfds.
+    Roster(u8),
     Ready,
     Go,
     WhoIsLate,
@@ -101,7 +101,7 @@ impl Message {
             Self::Failed(cause) => [b"F", &note::encode_with_ranks(cause)[..]].concat(),
             Self::Hello(hello) => [b"H", bytemuck::bytes_of(hello)].concat(),
             Self::Welcome => vec![b'W'],
-            Self::Roster(shares_cores) => vec![b'P', u8::from(*shares_cores)],
+            Self::Roster(cores) => vec![b'P', *cores],
             Self::Ready => vec![b'R'],
             Self::Go => vec![b'G'],
             Self::WhoIsLate => vec![b'?'],
@@ -120,7 +120,7 @@ impl Message {
                 Self::Hello(hello)
             }
             b"W" => Self::Welcome,
-            &[b'P', shares_cores] => Self::Roster(shares_cores != 0),
+            &[b'P', cores] => Self::Roster(cores),
             b"R" => Self::Ready,
             b"G" => Self::Go,
             b"?" => Self::WhoIsLate,

@@ -57,6 +57,12 @@ pub(crate) fn unload(into: &mut [u8], piece: &mut [u8], total: usize) {
 }
 
 impl Unload {
+    /// As `memcpy`.
+    pub(super) const PLAIN: Self = Self {
+        recycles: false,
+        streams: false,
+    };
+
     /// For the parts of an output of `len` bytes.
     #[inline]
     pub(super) fn to_output_of(len: usize) -> Self {

@@ -9,10 +9,13 @@ use super::copy::Unload;
 use super::corrupt;
 use super::operands::{INPUT, OUTPUT, Operands, Span};
 use super::rounds::Rounds;
-use super::team::STINT_BYTES;
 use crate::Result;
 use crate::collective::op::{Blocks, HostRank, Kind, Plan};
 use crate::tensor::Kernel;
+
+/// A fold looks for a failure each time that each core has read about this much. A rank that is slow to
+/// notice one would be taken for stuck.
+const STINT_BYTES: usize = 2 << 20;
 
 /// Writes the address and the length of each side to the next slot, if the others can reach them.
 #[inline(always)]
@@ -74,6 +77,15 @@ pub(super) unsafe fn transfer(
 
 impl Share<'_> {
     /// # Safety
+    /// As for [`Span::copy_from`].
+    unsafe fn copy(&self, into: Span, from: Span, unload: Unload) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        (self.rounds.team).in_stints(into, from, |into, from| unsafe {
+            self.rounds.copy(into, from, unload)
+        })
+    }
+
+    /// # Safety
     /// As for [`transfer`].
     unsafe fn pull(&self) -> Result<()> {
         let unload = Unload::to_output_of(self.operands.extents().output);
@@ -82,7 +94,7 @@ impl Share<'_> {
             if into.len != 0 {
                 // SAFETY: the source lends its input, which nobody writes, and only this rank uses its
                 // own output.
-                unsafe { self.rounds.team.copy(into, self.block_of(source)?, unload) }?;
+                unsafe { self.copy(into, self.block_of(source)?, unload) }?;
             }
         }
         Ok(())
@@ -101,11 +113,7 @@ impl Share<'_> {
             let start = (self.offsets.get(root)).map_or(self.rank * input.len, |&at| at as usize);
             let into = self.part_of(root, OUTPUT, start..start.wrapping_add(input.len))?;
             // SAFETY: the root lends its output, and has agreed that this block is this rank's alone.
-            unsafe {
-                self.rounds
-                    .team
-                    .copy(into, input, Unload::to_output_of(input.len))
-            }?;
+            unsafe { self.copy(into, input, Unload::to_output_of(input.len)) }?;
         }
         Ok(())
     }
@@ -138,12 +146,15 @@ impl Share<'_> {
             }
             outputs.push(self.operands.cut(OUTPUT, share.clone()).start);
         }
-        let (stint, mut left) = (STINT_BYTES >> size.ilog2(), share.len());
+        let (stint, mut left) = (
+            (STINT_BYTES >> size.ilog2().min(5)) * self.rounds.team.host.cores,
+            share.len(),
+        );
         loop {
             let len = left.min(stint);
             // SAFETY: each part is within what its rank lends. The shares are disjoint, so no other
             // rank uses these outputs or writes these sources.
-            unsafe { kernel.fold(&sources, &outputs, plan.elements(len)) };
+            unsafe { self.rounds.fold(&kernel, &sources, &outputs, len) };
             left -= len;
             if left == 0 {
                 return Ok(());

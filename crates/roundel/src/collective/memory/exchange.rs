@@ -202,6 +202,7 @@ impl<'a> State<'a> {
     }
 
     fn poll(&mut self, rounds: &mut Rounds, pass: &mut Pass) -> Progress {
+        rounds.may_spread = pass.is_waiter;
         loop {
             let step = match self.phase {
                 Phase::Over => return Progress::Waiting,

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::block::{Block, Layout, SLOT_BYTES};
+use super::helpers::{Helpers, MOST_CORES};
 use super::inbox::Cells;
 use super::operands::Span;
 #[cfg(target_os = "linux")]
@@ -35,6 +36,14 @@ pub(crate) struct Settings {
     pub(crate) staging_limit: Option<usize>,
     /// Gives every group a tree, whose nodes have this many children.
     pub(crate) fan_in: Option<usize>,
+    /// How many cores each rank is to use, whatever it has.
+    pub(crate) cores: Option<usize>,
+}
+
+impl Settings {
+    pub(super) fn cores_of(self, own: usize) -> usize {
+        self.cores.unwrap_or(own).clamp(1, MOST_CORES)
+    }
 }
 
 /// Work that has become possible on a rank where no caller is driving it.
@@ -49,6 +58,8 @@ pub(crate) struct Errand {
 pub(crate) struct Pass {
     /// It has other things to do, and leaves heavy steps to the progress thread.
     pub(crate) light: bool,
+    /// It is waiting for the call, so the rank's other cores may well be idle.
+    pub(super) is_waiter: bool,
     pub(crate) errands: smallvec::SmallVec<[Errand; 1]>,
     /// A heavy step was left undone.
     pub(crate) deferred: bool,
@@ -61,9 +72,19 @@ impl Pass {
     pub(crate) fn new(light: bool) -> Self {
         Self {
             light,
+            is_waiter: false,
             errands: smallvec::SmallVec::new(),
             deferred: false,
             streamed: false,
+        }
+    }
+
+    /// That of a thread which has nothing else to do until the call ends.
+    #[inline]
+    pub(crate) fn of_waiter() -> Self {
+        Self {
+            is_waiter: true,
+            ..Self::new(false)
         }
     }
 
@@ -118,6 +139,9 @@ pub(crate) struct Host {
     pub(crate) job_ranks: Arc<[JobRank]>,
     /// Whether the ranks outnumber the cores that they have between them.
     pub(crate) shares_cores: bool,
+    /// How many each rank uses for a large call. It is the same for all, and at least one.
+    pub(super) cores: usize,
+    pub(super) helpers: Helpers,
     pub(crate) home: Home,
     /// The most that one cell of an inbox carries.
     pub(crate) cell_bytes: usize,
@@ -135,6 +159,8 @@ impl Host {
         size_of::<RankWords>() + Cells::bytes(cell_bytes)
     }
 
+    /// Each rank has so many `cores` to itself, which may be none.
+    ///
     /// # Safety
     /// `memory` must be aligned and initialised, live as long as `space`, and be used only by hosts
     /// with the same `cell_bytes`, of which no other is `rank`.
@@ -143,7 +169,7 @@ impl Host {
         space: Space,
         rank: LocalRank,
         job_ranks: Arc<[JobRank]>,
-        shares_cores: bool,
+        cores: usize,
         settings: Settings,
     ) -> Arc<Self> {
         assert!(memory.len >= job_ranks.len() * Self::rank_bytes(cell_bytes));
@@ -151,7 +177,9 @@ impl Host {
         Arc::new(Self {
             rank,
             job_ranks,
-            shares_cores,
+            shares_cores: cores == 0,
+            cores: settings.cores_of(cores),
+            helpers: Helpers::default(),
             home,
             cell_bytes,
             settings,
@@ -203,6 +231,15 @@ impl Host {
         match &self.space {
             Space::Processes(processes) => Some(processes),
             Space::Threads(_) => None,
+        }
+    }
+
+    /// The most that a round stages in an area. Threads have none.
+    pub(super) fn staging_bytes(&self) -> Option<usize> {
+        match &self.space {
+            Space::Threads(_) => None,
+            #[cfg(target_os = "linux")]
+            Space::Processes(processes) => Some(processes.staging_bytes),
         }
     }
 

@@ -13,6 +13,7 @@ mod exchange;
 #[cfg(target_os = "linux")]
 pub(crate) mod heap;
 mod held;
+mod helpers;
 mod host;
 mod inbox;
 #[cfg(target_os = "linux")]

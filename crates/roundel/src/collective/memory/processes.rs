@@ -28,8 +28,8 @@ use crate::wait::sync::Mutex;
 
 /// Longer cells save little more, and an inbox of them takes too much of the cache.
 const CELL_BYTES: usize = 32 << 10;
-/// The most that one round stages. An area has this much for even rounds, and as much for odd ones.
-pub(super) const STAGING_BYTES: usize = 256 << 10;
+/// The most that one round stages for each core of a rank. An area has this much for even rounds, and as much for odd ones.
+const STAGING_BYTES: usize = 256 << 10;
 /// A rank that goes from group to group needs two areas, as its peers may still be reading the last.
 const SPARE_AREAS: usize = 2;
 
@@ -59,6 +59,7 @@ pub(crate) struct Processes {
     pub(crate) heap: Arc<Heap>,
     pub(super) children: Arc<Mutex<Children>>,
     pub(super) blocks: Arc<Heap>,
+    pub(super) staging_bytes: usize,
     /// Those that no call of this rank is using.
     areas: Mutex<Vec<Area>>,
     /// Wakes the thread that watches the other processes.
@@ -99,7 +100,7 @@ impl Host {
         [file, heap]: [Arc<File>; 2],
         rank: LocalRank,
         job_ranks: Arc<[JobRank]>,
-        shares_cores: bool,
+        cores: usize,
         settings: Settings,
     ) -> Result<(Arc<Self>, Block)> {
         let (size, rank_bytes) = (job_ranks.len(), Self::rank_bytes(CELL_BYTES));
@@ -122,6 +123,7 @@ impl Host {
             heap: Heap::for_slices(heap, rank.index(), size),
             blocks: Heap::for_blocks(file, end as u64, rank.index(), size),
             areas: Mutex::default(),
+            staging_bytes: STAGING_BYTES * settings.cores_of(cores),
             children: Arc::default(),
             alarm: eventfd(0, flags).map_err(cannot("create an event descriptor"))?,
         });
@@ -133,14 +135,7 @@ impl Host {
         // alive, and the join has let one process be each rank.
         let (host, block) = unsafe {
             (
-                Self::new(
-                    (ranks, CELL_BYTES),
-                    space,
-                    rank,
-                    job_ranks,
-                    shares_cores,
-                    settings,
-                ),
+                Self::new((ranks, CELL_BYTES), space, rank, job_ranks, cores, settings),
                 Block::new(block, layout, Backing::Processes(SharedBlock::Fixed(fixed))),
             )
         };
@@ -232,7 +227,7 @@ impl Processes {
         match own.or_else(|| areas.iter_mut().position(|area| self.is_free(area))) {
             Some(index) => Ok(areas.swap_remove(index)),
             None => Ok(Area {
-                lease: self.blocks.allocate(2 * STAGING_BYTES)?,
+                lease: self.blocks.allocate(2 * self.staging_bytes)?,
                 readers: None,
             }),
         }
@@ -268,7 +263,7 @@ impl Processes {
     #[inline]
     pub(super) fn area_of(&self, rank: LocalRank, address: u64) -> Result<Span> {
         self.blocks
-            .resolve(rank.index(), address, 2 * STAGING_BYTES)
+            .resolve(rank.index(), address, 2 * self.staging_bytes)
     }
 }
 

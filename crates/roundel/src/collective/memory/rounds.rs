@@ -4,9 +4,14 @@
 //! others wait for nothing more: as they look for progress before they look for failure, what happens
 //! later cannot fail them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use smallvec::SmallVec;
+
+use super::copy::Unload;
+use super::helpers::LEAST_TILE;
 use super::host::Pass;
 use super::operands::Span;
 use super::protocol::completes_round;
@@ -22,6 +27,8 @@ pub(crate) struct Rounds {
     arrived: usize,
     /// During a call that uses staging areas, that of each rank which this one reads.
     pub(super) areas: Vec<Span>,
+    /// Whether the thread that is taking the step may use the rank's other cores.
+    pub(super) may_spread: bool,
 }
 
 impl Rounds {
@@ -30,6 +37,73 @@ impl Rounds {
             arrived: team.size(),
             team,
             areas: Vec::new(),
+            may_spread: false,
+        }
+    }
+
+    /// Calls `work` with ranges that make up `0..len`, on several cores if that pays.
+    ///
+    /// # Safety
+    /// It must be sound for several threads to call `work` at once, with ranges that do not overlap.
+    #[inline(always)]
+    pub(super) unsafe fn spread(&self, len: usize, work: impl Fn(Range<usize>)) {
+        match len >= 2 * LEAST_TILE && self.may_spread && self.team.host.cores > 1 {
+            // SAFETY: the caller's promise is the same.
+            true => unsafe {
+                self.team
+                    .host
+                    .helpers
+                    .spread(self.team.host.cores, len, &work)
+            },
+            false => work(0..len),
+        }
+    }
+
+    /// [Spreads](Self::spread) a copy.
+    ///
+    /// # Safety
+    /// As for [`Unload::copy`].
+    #[inline(always)]
+    pub(super) unsafe fn copy(&self, into: Span, from: Span, unload: Unload) {
+        // SAFETY: each thread has its own part of both, and the caller's promise is the same.
+        unsafe {
+            self.spread(from.len, |part| {
+                unload.copy(into.cut(part.clone()), from.cut(part))
+            })
+        }
+    }
+
+    /// [Spreads](Self::spread) a fold of `len` bytes.
+    ///
+    /// # Safety
+    /// As for [`Kernel::fold`].
+    #[inline(always)]
+    pub(super) unsafe fn fold(
+        &self,
+        kernel: &Kernel,
+        sources: &[*const u8],
+        outputs: &[*mut u8],
+        len: usize,
+    ) {
+        let width = kernel.dtype().host_bytes().trailing_zeros();
+        let fold_part = |part: Range<usize>| {
+            let sources: SmallVec<[_; 16]> = sources
+                .iter()
+                .map(|it| it.wrapping_add(part.start))
+                .collect();
+            let outputs: SmallVec<[_; 16]> = outputs
+                .iter()
+                .map(|it| it.wrapping_add(part.start))
+                .collect();
+            // SAFETY: a part is whole elements, of which each depends on no other.
+            unsafe { kernel.fold(&sources, &outputs, part.len() >> width) }
+        };
+        // SAFETY: each thread has its own part of all, and the caller's promise is the same.
+        unsafe {
+            match len < 2 * LEAST_TILE {
+                true => kernel.fold(sources, outputs, len >> width),
+                false => self.spread(len, fold_part),
+            }
         }
     }
 

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::copy::{Unload, recycling_pays};
 use super::operands::{INPUT, OUTPUT, Operands, Span};
 #[cfg(target_os = "linux")]
-use super::processes::{Area, STAGING_BYTES};
+use super::processes::Area;
 use super::rounds::Rounds;
 use super::slot::LINE;
 use super::tree::FOLDED_BYTES;
@@ -35,8 +35,6 @@ const LEAST_ONE_WAY_CHUNK: usize = 32 << 10;
 const ROUND_BYTES: usize = 8 << 10;
 /// A lane is emptied and filled again this much at a time, while it is in the nearest cache.
 const REFILL_BYTES: usize = 4 << 10;
-#[cfg(not(target_os = "linux"))]
-const STAGING_BYTES: usize = 0;
 
 /// When data goes one way, only between chunks can writing and reading overlap. So a call takes the
 /// time of one chunk more than its data, and of a round for each. That is least at a square root.
@@ -117,16 +115,16 @@ impl Staging {
     fn begin_large(&mut self, plan: &Plan, is_step: bool, rounds: &mut Rounds) -> Result<()> {
         let (host, longest) = (&*rounds.team.host, self.lane_bytes);
         self.pooled = !host.is_threads();
-        let mut capacity = if self.pooled {
-            STAGING_BYTES
-        } else {
-            rounds.team.block.layout.capacity
-        };
+        let mut capacity = host
+            .staging_bytes()
+            .unwrap_or(rounds.team.block.layout.capacity);
         if matches!(plan.kind, Kind::Broadcast | Kind::Scatter | Kind::Gather)
             && !(is_step && host.shares_cores)
         {
-            capacity =
-                capacity.min(one_way_chunk(longest, host.shares_cores).saturating_mul(self.lanes));
+            capacity = capacity.min(
+                one_way_chunk(longest / host.cores, host.shares_cores)
+                    .saturating_mul(self.lanes * host.cores),
+            );
         }
         if longest.saturating_mul(self.lanes) > capacity {
             // Whole cache lines if there is room for them, and at least whole elements.
@@ -284,7 +282,7 @@ impl Staging {
         for reader in readers.take(self.lanes) {
             let piece = operands.cut(INPUT, self.outgoing(plan, reader, chunk));
             // SAFETY: nobody reads the next lanes until they are posted, or writes the input.
-            unsafe { self.lane(lanes, reader).copy_from(piece) };
+            unsafe { rounds.copy(self.lane(lanes, reader), piece, Unload::PLAIN) };
         }
     }
 
@@ -303,16 +301,27 @@ impl Staging {
                 false => Span::EMPTY,
             };
             let both = piece.len.min(result.len);
-            let step = |start: usize| start..both.min(start + REFILL_BYTES);
+
             // SAFETY: the peer was done with the lane when it posted this round. In place, the result
             // goes to a part of the input that has been sent.
             unsafe {
-                for part in (0..both).step_by(REFILL_BYTES).map(step) {
-                    result.cut(part.clone()).copy_from(lane.cut(part.clone()));
-                    lane.cut(part.clone()).copy_from(piece.cut(part));
-                }
-                (result.cut(both..result.len)).copy_from(lane.cut(both..result.len));
-                (lane.cut(both..piece.len)).copy_from(piece.cut(both..piece.len));
+                rounds.spread(both, |tile| {
+                    for start in tile.clone().step_by(REFILL_BYTES) {
+                        let part = start..tile.end.min(start + REFILL_BYTES);
+                        result.cut(part.clone()).copy_from(lane.cut(part.clone()));
+                        lane.cut(part.clone()).copy_from(piece.cut(part));
+                    }
+                });
+                rounds.copy(
+                    result.cut(both..result.len),
+                    lane.cut(both..result.len),
+                    Unload::PLAIN,
+                );
+                rounds.copy(
+                    lane.cut(both..piece.len),
+                    piece.cut(both..piece.len),
+                    Unload::PLAIN,
+                );
             }
         }
     }
@@ -354,7 +363,7 @@ impl Staging {
                 .cut(0..into.len);
             let recycles = only_reader && source != rounds.team.rank.index();
             // SAFETY: until the next round a lane is its readers', and only this rank uses its output.
-            unsafe { unload.recycling(recycles).copy(into, from) };
+            unsafe { rounds.copy(into, from, unload.recycling(recycles)) };
         }
     }
 
@@ -433,15 +442,15 @@ impl Staging {
             );
         }
         // SAFETY: each source was cut to `len`, and is a posted lane or this rank's own input.
-        unsafe { kernel.fold(&sources, outputs, plan.elements(len)) };
+        unsafe { rounds.fold(kernel, &sources, outputs, len) };
     }
 }
 
 /// The half of a staging `area` that is used in `round`.
 #[inline]
 fn half(area: Span, round: u64) -> Span {
-    let start = (round % 2) as usize * STAGING_BYTES;
-    area.cut(start..start + STAGING_BYTES)
+    let (odd, len) = ((round % 2) as usize, area.len / 2);
+    area.cut(odd * len..(odd + 1) * len)
 }
 
 #[cfg(target_os = "linux")]

@@ -20,9 +20,9 @@ use crate::wait::Signal;
 use crate::wait::sync::Mutex;
 use crate::{Error, Result};
 
-/// A borrower looks for a failure each time that it has read about this much, so that however large
+/// A borrower looks for a failure each time that it has copied this much, so that however large
 /// a call is, it ends soon after its group does. Less would keep a long copy from bypassing the cache.
-pub(super) const STINT_BYTES: usize = 128 << 20;
+const STINT_BYTES: usize = 128 << 20;
 
 /// How long a failed call waits for another process to finish with its memory. One that is running
 /// needs only the time of a copy.
@@ -301,17 +301,18 @@ impl Team {
         })
     }
 
-    /// Copies inside [`Self::borrow`], and stops early if the group ends.
-    ///
-    /// # Safety
-    /// As for [`Span::copy_from`].
+    /// Has `copy` copy in stints inside [`Self::borrow`], and stops early if the group ends.
     #[inline]
-    pub(super) unsafe fn copy(&self, into: Span, from: Span, unload: Unload) -> Result<()> {
+    pub(super) fn in_stints(
+        &self,
+        into: Span,
+        from: Span,
+        copy: impl Fn(Span, Span),
+    ) -> Result<()> {
         for start in (0..from.len).step_by(STINT_BYTES) {
             self.failure().map_or(Ok(()), Err)?;
             let stint = start..from.len.min(start + STINT_BYTES);
-            // SAFETY: the caller's promise is the same.
-            unsafe { unload.copy(into.cut(stint.clone()), from.cut(stint)) };
+            copy(into.cut(stint.clone()), from.cut(stint));
         }
         Ok(())
     }
@@ -330,9 +331,10 @@ impl Team {
             if data.len != into.len || data.start.addr().abs_diff(into.start.addr()) < data.len {
                 return Err(corrupt("an offer that does not fit its receive"));
             }
+            let unload = Unload::to_output_of(data.len);
             // SAFETY: a thread cannot take its offer back meanwhile, and the heap of a process stays mapped.
             // The two are apart, and `into` is borrowed mutably.
-            unsafe { self.copy(into, data, Unload::to_output_of(data.len)) }
+            self.in_stints(into, data, |into, from| unsafe { unload.copy(into, from) })
         };
         self.borrow(pass, || match &self.host.space {
             Space::Threads(threads) => (threads.offers[lender.index()].with(address, copy))

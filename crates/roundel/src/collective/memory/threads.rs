@@ -71,15 +71,14 @@ impl Host {
             unopened: Mutex::default(),
             offers: (0..size).map(|_| Offers::default()).collect(),
         });
-        let (ranks, shares_cores): (Arc<[_]>, _) =
-            (JobRank::all(size).collect(), size > usable_cores());
+        let (ranks, cores): (Arc<[_]>, _) = (JobRank::all(size).collect(), usable_cores() / size);
         let view = |rank| {
             let (memory, space) = (
                 (threads.memory.span, CELL_BYTES),
                 Space::Threads(threads.clone()),
             );
             // SAFETY: the space owns the zeros, and each rank gets one view.
-            unsafe { Self::new(memory, space, rank, ranks.clone(), shares_cores, settings) }
+            unsafe { Self::new(memory, space, rank, ranks.clone(), cores, settings) }
         };
         Ok(LocalRank::all(size).map(view).collect())
     }

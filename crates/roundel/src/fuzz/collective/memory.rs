@@ -35,7 +35,7 @@ pub(super) fn host(members: Vec<Member>, options: &CommunicatorBuilder) -> Vec<C
         let parts = Parts {
             files: files.clone(),
             processes: processes.clone(),
-            shares_cores: members.len() > 2,
+            cores: u8::from(members.len() <= 2),
             door: None,
         };
         options.enter_process(member, parts).unwrap()
@@ -90,7 +90,7 @@ fn block(input: &mut Input) -> bool {
             files.clone(),
             rank,
             JobRank::all(2).collect(),
-            false,
+            1,
             Settings::default(),
         )
         .unwrap()

@@ -78,7 +78,7 @@ fn many_hosts_agree_and_disagree() {
         for count in [3, 20_000] {
             let mut data = vec![comm.rank() as i32; count];
             comm.all_reduce(&mut data, Reduce::Sum).unwrap();
-            assert!(data == vec![(0..SIZE as i32).sum(); count]);
+            assert!(data == vec![(0..SIZE as i32).sum::<i32>(); count]);
         }
         let root = usize::from([13, 68].contains(&comm.rank()));
         assert_eq!(

@@ -4,6 +4,7 @@ mod deaths;
 mod forks;
 pub(crate) mod harness;
 mod heap;
+mod helpers;
 mod joining;
 mod launchers;
 mod resources;

@@ -35,8 +35,11 @@ fn holdings() -> [usize; 3] {
 
 #[test]
 fn a_job_takes_at_most_4_mib_a_rank_whatever_the_message() {
+    use roundel::__private::prelude::*;
+
     ensemble(2, |part| {
-        let comm = part.join();
+        let options = roundel::Communicator::builder().cores(1);
+        let comm = options.join(part.job, part.rank, part.size).unwrap();
         let mut data = vec![1u8; 16 << 20];
         comm.all_reduce(&mut data, Reduce::Max).unwrap();
         match part.rank {
