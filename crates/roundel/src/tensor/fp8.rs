@@ -16,10 +16,10 @@ const F32_NAN: u32 = 0x7fc0_0000;
 #[derive(Clone, Copy)]
 pub(super) struct Format {
     bits: u32,
-    mantissa_bits: u32,
+    pub(super) mantissa_bits: u32,
     /// The code after that of the largest finite number: infinity if there is one, or else NaN.
-    overflow: u32,
-    nan: u32,
+    pub(super) overflow: u32,
+    pub(super) nan: u32,
 }
 
 impl Format {

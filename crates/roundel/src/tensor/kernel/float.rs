@@ -13,22 +13,25 @@ struct Nans<W> {
     /// The greatest magnitude that is not a NaN.
     above: W,
     canonical: W,
+    /// How many there are of each sign.
+    count: W,
 }
 
 impl<W: Word> Nans<W> {
     #[inline(always)]
     fn of(dtype: DType) -> Self {
-        let (above, canonical) = match dtype {
-            DType::F8E4M3FN => (0x7e, 0x7f),
-            DType::F8E5M2 => (0x7c, 0x7e),
-            DType::F16 => (0x7c00, 0x7e00),
-            DType::BF16 => (0x7f80, 0x7fc0),
-            DType::F32 => (0x7f80 << 16, 0x7fc0 << 16),
-            _ => (0x7ff0 << 48, 0x7ff8 << 48),
+        let (above, canonical, count) = match dtype {
+            DType::F8E4M3FN => (0x7e, 0x7f, 1),
+            DType::F8E5M2 => (0x7c, 0x7e, 3),
+            DType::F16 => (0x7c00, 0x7e00, 0x3ff),
+            DType::BF16 => (0x7f80, 0x7fc0, 0x7f),
+            DType::F32 => (0x7f80 << 16, 0x7fc0 << 16, (1 << 23) - 1),
+            _ => (0x7ff0 << 48, 0x7ff8 << 48, (1 << 52) - 1),
         };
         Self {
             above: W::truncate(above),
             canonical: W::truncate(canonical),
+            count: W::truncate(count),
         }
     }
 
@@ -122,8 +125,17 @@ impl Float for F8E4M3FN {
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(_: impl Isa, values: [f32; N]) -> [u8; N] {
-        let lanes = map(values, |value| Self::from_f32(value).to_bits());
+    fn narrow<const N: usize>(isa: impl Isa, values: [f32; N]) -> [u8; N] {
+        let lanes = if isa.has_f16() {
+            let halves = isa.narrow_f16(map(values, |value| shorten(value / 256.0)));
+            map(halves, |half| {
+                let magnitude = (half & 0x7fff).min(0x3f80);
+                let code = (magnitude + 0x3f + (magnitude >> 7 & 1)) >> 7;
+                (code | half >> 8 & 0x80) as u8
+            })
+        } else {
+            map(values, |value| Self::from_f32(value).to_bits())
+        };
         map(lanes, |bits| Nans::of(Self::DTYPE).canonicalize(bits))
     }
 }
@@ -140,10 +152,23 @@ impl Float for F8E5M2 {
 
     #[inline(always)]
     fn narrow<const N: usize>(isa: impl Isa, values: [f32; N]) -> [u8; N] {
-        map(f32::narrow(isa, values), |bits| {
-            Self::from_f32(f32::from_bits(bits)).to_bits()
-        })
+        let values = map(f32::narrow(isa, values), f32::from_bits);
+        if isa.has_f16() {
+            let halves = isa.narrow_f16(map(values, shorten));
+            map(halves, |half| ((half + 0x7f + (half >> 8 & 1)) >> 8) as u8)
+        } else {
+            map(values, |value| Self::from_f32(value).to_bits())
+        }
     }
+}
+
+/// Keeps six significant bits, and sets the last if any were lost. The result rounds to the same
+/// 8-bit float as `value`, and the way there through `f16` does not round it twice.
+#[inline(always)]
+fn shorten(value: f32) -> f32 {
+    const LOST: u32 = (1 << 18) - 1;
+    let bits = value.to_bits();
+    f32::from_bits((bits | ((bits & LOST) + LOST)) & !LOST)
 }
 
 impl Float for f16 {
@@ -238,7 +263,7 @@ impl<T: Float> Fold for FloatSum<T> {
     }
 
     #[inline(always)]
-    fn combine(left: T::Wide, right: T::Wide) -> T::Wide {
+    fn combine(self, left: T::Wide, right: T::Wide) -> T::Wide {
         left + right
     }
 
@@ -272,7 +297,7 @@ impl<T: Float> Fold for FloatProduct<T> {
     }
 
     #[inline(always)]
-    fn combine(left: T::Wide, right: T::Wide) -> T::Wide {
+    fn combine(self, left: T::Wide, right: T::Wide) -> T::Wide {
         left * right
     }
 
@@ -302,7 +327,7 @@ impl<T: Float + FloatCore> Fold for ComplexProduct<T> {
     }
 
     #[inline(always)]
-    fn combine([a, b]: [T; 2], [c, d]: [T; 2]) -> [T; 2] {
+    fn combine(self, [a, b]: [T; 2], [c, d]: [T; 2]) -> [T; 2] {
         [a * c - b * d, a * d + b * c]
     }
 
@@ -314,8 +339,8 @@ impl<T: Float + FloatCore> Fold for ComplexProduct<T> {
 
 /// The minimum or maximum, found among integer keys with no float arithmetic.
 ///
-/// Keys are in the order of the values, or its reverse for the maximum, with -0.0 below +0.0. Every
-/// NaN gets the key 0, which wins, and which in either order is itself the key of a NaN.
+/// Keys are in the order of the values, or its reverse for the maximum, with -0.0 below +0.0. That
+/// puts NaNs at both ends, so keys are then raised until those at the top wrap round. All NaNs win.
 #[derive(Clone, Copy)]
 pub(super) struct FloatExtreme<W> {
     nans: Nans<W>,
@@ -333,6 +358,7 @@ impl<W: Word> FloatExtreme<W> {
 impl<W: Word> Fold for FloatExtreme<W> {
     type Lane = W;
     type Accumulator = W;
+    const PAIRED: bool = W::BITS == 8;
 
     #[inline(always)]
     fn new(job: &Job<'_>) -> Self {
@@ -350,24 +376,23 @@ impl<W: Word> Fold for FloatExtreme<W> {
     #[inline(always)]
     fn start<const N: usize>(self, _: impl Isa, lanes: [W; N]) -> [W; N] {
         map(lanes, |bits| {
-            let key = Self::reflect(bits) ^ self.flip;
-            if self.nans.includes(bits) {
-                W::zero()
-            } else {
-                key
-            }
+            (Self::reflect(bits) ^ self.flip).wrapping_add(&self.nans.count)
         })
     }
 
     #[inline(always)]
-    fn combine(left: W, right: W) -> W {
+    fn combine(self, left: W, right: W) -> W {
         left.min(right)
     }
 
     #[inline(always)]
     fn finish<const N: usize>(self, _: impl Isa, keys: [W; N]) -> [W; N] {
         map(keys, |key| {
-            self.nans.canonicalize(Self::reflect(key ^ self.flip))
+            if key < self.nans.count << 1 {
+                self.nans.canonical
+            } else {
+                Self::reflect((key - self.nans.count) ^ self.flip)
+            }
         })
     }
 }

@@ -25,15 +25,15 @@ where
 
 /// Which bits of a word count, and which to flip so that unsigned order is the order wanted.
 #[derive(Clone, Copy)]
-struct Encoding<W> {
-    mask: W,
-    flip: W,
+pub(super) struct Encoding<W> {
+    pub(super) mask: W,
+    pub(super) flip: W,
 }
 
 impl<W: Word> Encoding<W> {
     /// The order of `dtype`'s values.
     #[inline(always)]
-    fn of(dtype: DType) -> Self {
+    pub(super) fn of(dtype: DType) -> Self {
         use DType::{I1, I2, I4, I8, I16, I32, I64};
         let signed = matches!(dtype, I1 | I2 | I4 | I8 | I16 | I32 | I64);
         // Only a byte can have spare bits. For wider words the mask compiles to nothing.
@@ -50,7 +50,7 @@ impl<W: Word> Encoding<W> {
 
     /// Turns an element into its place in the order, and back.
     #[inline(always)]
-    fn apply(self, word: W) -> W {
+    pub(super) fn apply(self, word: W) -> W {
         (word ^ self.flip) & self.mask
     }
 }
@@ -101,7 +101,7 @@ impl<W: Word, O: Operator> Fold for Wrapping<W, O> {
     }
 
     #[inline(always)]
-    fn combine(left: W, right: W) -> W {
+    fn combine(self, left: W, right: W) -> W {
         O::apply(left, right)
     }
 
@@ -130,7 +130,7 @@ impl<O: Operator> Fold for Logical<O> {
     }
 
     #[inline(always)]
-    fn combine(left: u8, right: u8) -> u8 {
+    fn combine(self, left: u8, right: u8) -> u8 {
         O::apply(left, right)
     }
 
@@ -163,57 +163,12 @@ impl<W: Word> Fold for Extreme<W> {
     }
 
     #[inline(always)]
-    fn combine(left: W, right: W) -> W {
+    fn combine(self, left: W, right: W) -> W {
         left.min(right)
     }
 
     #[inline(always)]
     fn finish<const N: usize>(self, isa: impl Isa, totals: [W; N]) -> [W; N] {
         self.start(isa, totals)
-    }
-}
-
-/// The truncated average, summed in a signed type `S` with at least 31 bits to spare.
-#[derive(Clone, Copy)]
-pub(super) struct Average<W, S> {
-    encoding: Encoding<W>,
-    sources: S,
-}
-
-impl<W, S> Fold for Average<W, S>
-where
-    W: Word + Into<S>,
-    S: Pod + PrimInt + AsPrimitive<W> + From<u32>,
-{
-    type Lane = W;
-    type Accumulator = S;
-
-    #[inline(always)]
-    fn new(job: &Job<'_>) -> Self {
-        Self {
-            encoding: Encoding::of(job.dtype),
-            sources: (job.sources.len() as u32).into(),
-        }
-    }
-
-    #[inline(always)]
-    fn start<const N: usize>(self, _: impl Isa, lanes: [W; N]) -> [S; N] {
-        // Flipping the sign bit added its weight to the value.
-        let encoding = self.encoding;
-        map(lanes, |word| {
-            encoding.apply(word).into() - encoding.flip.into()
-        })
-    }
-
-    #[inline(always)]
-    fn combine(left: S, right: S) -> S {
-        left + right
-    }
-
-    #[inline(always)]
-    fn finish<const N: usize>(self, _: impl Isa, totals: [S; N]) -> [W; N] {
-        map(totals, |total| {
-            (total / self.sources).as_() & self.encoding.mask
-        })
     }
 }

@@ -15,6 +15,12 @@ pub(super) trait Isa: Copy {
     /// As for [`Kernel::fold`](super::Kernel::fold), and the processor must have the instructions.
     unsafe fn run<F: Fold, const N: usize>(job: &Job<'_>, bytes: Range<usize>);
 
+    /// Whether the processor converts `f16`s itself.
+    #[inline(always)]
+    fn has_f16(self) -> bool {
+        true
+    }
+
     fn widen_f16<const N: usize>(self, lanes: [u16; N]) -> [f32; N];
 
     fn narrow_f16<const N: usize>(self, values: [f32; N]) -> [u16; N];
@@ -41,6 +47,12 @@ fn named() -> impl Iterator<Item = (&'static str, Path)> {
     let paths: [(bool, _, Path); _] = [
         #[cfg(target_arch = "x86_64")]
         (
+            x86::Avx512::is_supported() && is_x86_feature_detected!("avx512vbmi"),
+            "AVX-512",
+            super::fp8_pair::select::<x86::Avx512>,
+        ),
+        #[cfg(target_arch = "x86_64")]
+        (
             x86::Avx512::is_supported(),
             "AVX-512",
             select::<x86::Avx512>,
@@ -61,6 +73,11 @@ impl Isa for Portable {
     unsafe fn run<F: Fold, const N: usize>(job: &Job<'_>, bytes: Range<usize>) {
         // SAFETY: passed on from the caller.
         unsafe { fold_range::<F, N>(Self, job, bytes) }
+    }
+
+    #[inline(always)]
+    fn has_f16(self) -> bool {
+        false
     }
 
     #[inline(always)]

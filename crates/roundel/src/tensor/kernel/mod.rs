@@ -2,13 +2,20 @@
 //!
 //! Each reduction is written once, as a [`Fold`] over a block of lanes. [`fold_range`] is the one
 //! loop around them, and `isa` compiles it for each instruction set. All paths run the same
-//! arithmetic in the same order, which is why they give the same bits.
+//! arithmetic in the same order, which is why they give the same bits. The exception is `fp8_pair`,
+//! which has so few inputs that the tests try them all.
 //!
 //! Everyone pays for these instances at compile time, so variants that differ only by a constant
 //! (signed or not, min or max, sub-byte or not) share one, and take the constant at run time.
 
+mod average;
+mod divisor;
 mod float;
 mod float_mode;
+#[cfg(target_arch = "x86_64")]
+mod fp8_pair;
+#[cfg(target_arch = "x86_64")]
+mod fp8_tables;
 mod integer;
 mod isa;
 #[cfg(not(roundel_loom))]
@@ -17,12 +24,16 @@ mod partial;
 mod serial;
 #[cfg(all(test, not(roundel_loom)))]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
 
 use super::{DType, F8E4M3FN, F8E5M2, Reduce, bf16, f16};
 use crate::{Error, ErrorKind, Result};
+use average::{Average, LongAverage, Midpoint, SplitAverage};
 use bytemuck::Pod;
+use divisor::MOST;
 use float::{ComplexProduct, FloatExtreme, FloatProduct, FloatSum};
-use integer::{Add, And, Average, Extreme, Logical, Multiply, Or, Wrapping, Xor};
+use integer::{Add, And, Extreme, Logical, Multiply, Or, Wrapping, Xor};
 use isa::{Isa, Portable};
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -42,7 +53,8 @@ const PREFETCH_DISTANCE: usize = 2048;
 /// One reduction of one element type, for the best instruction set of this processor.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernel {
-    run: Run,
+    /// Picks the loop for a number of sources.
+    pick: fn(usize) -> Run,
     dtype: DType,
     reduce: Reduce,
     /// Whether it does float arithmetic, and so depends on the processor's mode.
@@ -96,6 +108,7 @@ impl Kernel {
         let element = self.dtype.host_bytes();
         let bytes = count * element;
         let _mode = self.rounds.then(float_mode::Standard::enter);
+        let run = (self.pick)(sources.len());
         let mut start = 0;
         if let (ALIGN_FROM.., Some(output)) = (bytes, outputs.first()) {
             // A store that straddles two cache lines costs as much as two stores.
@@ -103,10 +116,10 @@ impl Kernel {
         }
         if start > 0 {
             // SAFETY: as below.
-            unsafe { (self.run)(&job, 0..start) };
+            unsafe { run(&job, 0..start) };
         }
         // SAFETY: the caller vouches for the memory, and `run` is for a supported instruction set.
-        unsafe { (self.run)(&job, start..bytes) };
+        unsafe { run(&job, start..bytes) };
     }
 }
 
@@ -137,24 +150,29 @@ const fn lanes<F: Fold>() -> usize {
 fn select<I: Isa>(dtype: DType, reduce: Reduce) -> Option<Kernel> {
     use {DType as D, Reduce as R};
     macro_rules! kernel {
-        ($fold:ty) => {
-            kernel!($fold, I)
-        };
-        ($fold:ty, $isa:ty) => {
+        ($($sources:pat => $fold:ty, $isa:ty;)*) => {
             Some(Kernel {
-                run: <$isa>::run::<$fold, { lanes::<$fold>() }>,
+                pick: |sources| match sources {
+                    $($sources => <$isa>::run::<$fold, { lanes::<$fold>() }>,)*
+                },
                 dtype,
                 reduce,
-                rounds: <$fold>::ROUNDS,
+                rounds: $(<$fold>::ROUNDS)||*,
             })
+        };
+        ($fold:ty) => {
+            kernel!(_ => $fold, I;)
         };
     }
     macro_rules! integer {
-        ($word:ty, $wide:ty) => {
+        ($word:ty, $long:ty, $($sources:pat => $average:ty),*) => {
             match reduce {
                 R::Sum => kernel!(Wrapping<$word, Add>),
-                // No instruction set divides vectors of integers.
-                R::Average => kernel!(Average<$word, $wide>, Portable),
+                R::Average => kernel! {
+                    2 => Midpoint<$word>, I;
+                    $($sources => $average, I;)*
+                    _ => LongAverage<$word, $long>, Portable;
+                },
                 R::Product => kernel!(Wrapping<$word, Multiply>),
                 R::Min | R::Max => kernel!(Extreme<$word>),
                 R::And => kernel!(Wrapping<u8, And>),
@@ -189,10 +207,12 @@ fn select<I: Isa>(dtype: DType, reduce: Reduce) -> Option<Kernel> {
             R::Xor => kernel!(Logical<Xor>),
             R::Average => None,
         },
-        D::I1 | D::I2 | D::I4 | D::I8 | D::U1 | D::U2 | D::U4 | D::U8 => integer!(u8, i64),
-        D::I16 | D::U16 => integer!(u16, i64),
-        D::I32 | D::U32 => integer!(u32, i64),
-        D::I64 | D::U64 => integer!(u64, i128),
+        D::I1 | D::I2 | D::I4 | D::I8 | D::U1 | D::U2 | D::U4 | D::U8 => {
+            integer!(u8, i64, 1..=256 => Average<u8, u16>, 257..=MOST => Average<u8, u32>)
+        }
+        D::I16 | D::U16 => integer!(u16, i64, 1..=MOST => Average<u16, u32>),
+        D::I32 | D::U32 => integer!(u32, i64, 1..=MOST => Average<u32, u64>),
+        D::I64 | D::U64 => integer!(u64, i128, 1..=MOST => SplitAverage),
         D::F8E4M3FN => float!(F8E4M3FN, u8),
         D::F8E5M2 => float!(F8E5M2, u8),
         D::F16 => float!(f16, u16),
@@ -224,7 +244,7 @@ trait Fold: Copy {
     fn start<const N: usize>(self, isa: impl Isa, lanes: [Self::Lane; N])
     -> [Self::Accumulator; N];
 
-    fn combine(left: Self::Accumulator, right: Self::Accumulator) -> Self::Accumulator;
+    fn combine(self, left: Self::Accumulator, right: Self::Accumulator) -> Self::Accumulator;
 
     fn finish<const N: usize>(self, isa: impl Isa, all: [Self::Accumulator; N]) -> [Self::Lane; N];
 }
@@ -285,7 +305,7 @@ unsafe fn fold_blocks<F: Fold, const N: usize>(
             keep_rolled();
             let next = fold.start(isa, read(source));
             for lane in 0..N {
-                totals[lane] = F::combine(totals[lane], next[lane]);
+                totals[lane] = fold.combine(totals[lane], next[lane]);
             }
         }
         let result = fold.finish(isa, totals);

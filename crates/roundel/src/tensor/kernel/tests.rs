@@ -167,6 +167,23 @@ fn every_pair_of_8_bit_floats_is_reduced_exactly() {
     }
 }
 
+/// A block with no large value may take a shorter way, which the order above never lets it take.
+#[test]
+fn every_pair_of_8_bit_floats_is_reduced_exactly_among_no_larger_ones() {
+    let mut pairs: Vec<[u128; 2]> = (0..1 << 16).map(|pair| [pair >> 8, pair & 0xff]).collect();
+    pairs.sort_by_key(|[a, b]| (a & 0x7f).max(b & 0x7f));
+    for pairs in
+        pairs.chunk_by(|[a, b], [c, d]| (a & 0x7f).max(b & 0x7f) == (c & 0x7f).max(d & 0x7f))
+    {
+        let sources = [0, 1].map(|at| pairs.iter().map(|pair| pair[at]).collect());
+        for dtype in [DType::F8E4M3FN, DType::F8E5M2] {
+            for reduce in ARITHMETIC {
+                expect_serial(dtype, reduce, &sources, &[0, 1]);
+            }
+        }
+    }
+}
+
 #[test]
 fn every_16_bit_float_is_widened_and_rounded_exactly() {
     let all: Vec<u128> = (0..1 << 16).collect();
@@ -359,7 +376,9 @@ fn the_callers_float_mode_changes_nothing_and_is_restored() {
     };
     let mut rng = TestRng::deterministic_rng(RngAlgorithm::XorShift);
     let kernels = isa::supported().flat_map(table).flatten().flatten();
-    for kernel in kernels.filter(|kernel| kernel.dtype.name().contains(['f', 'c'])) {
+    for kernel in kernels.filter(|kernel| {
+        kernel.dtype.name().contains(['f', 'c']) || kernel.reduce == Reduce::Average
+    }) {
         let Kernel { dtype, reduce, .. } = kernel;
         let mut source = || {
             (0..EVERY_BLOCK as u32)
@@ -387,5 +406,80 @@ fn the_callers_float_mode_changes_nothing_and_is_restored() {
         };
         assert_eq!(left, odd_mode);
         assert!(output == expected, "{dtype} {reduce}");
+    }
+}
+
+#[test]
+fn every_8_bit_float_is_rounded_to_exactly_from_f32() {
+    let mut rng = TestRng::deterministic_rng(RngAlgorithm::XorShift);
+    // Every pair, with a third that nudges it off a tie, or does anything else.
+    let pairs = || 0..1u128 << 16;
+    let rounds = if cfg!(debug_assertions) { 1 } else { 8 };
+    for dtype in [DType::F8E4M3FN, DType::F8E5M2] {
+        for _ in 0..rounds {
+            let sources = [
+                pairs().map(|pair| pair >> 8).collect(),
+                pairs().map(|pair| pair & 0xff).collect(),
+                pairs().map(|_| element(&mut rng, dtype, 0)).collect(),
+            ];
+            for reduce in [Reduce::Sum, Reduce::Average, Reduce::Product] {
+                expect_serial(dtype, reduce, &sources, &[3]);
+            }
+        }
+    }
+}
+
+fn integers() -> impl Iterator<Item = DType> {
+    (DType::ALL.iter().copied()).filter(|dtype| dtype.name().starts_with(['i', 'u']))
+}
+
+#[test]
+fn every_pair_of_bytes_is_averaged_exactly() {
+    let pairs = || 0..1u128 << 16;
+    let sources = [
+        pairs().map(|pair| pair >> 8).collect(),
+        pairs().map(|pair| pair & 0xff).collect(),
+    ];
+    for dtype in integers().filter(|dtype| dtype.host_bytes() == 1) {
+        expect_serial(dtype, Reduce::Average, &sources, &[0, 1]);
+    }
+}
+
+#[test]
+fn integer_averages_are_exact_beside_multiples_of_any_count() {
+    let mut rng = TestRng::deterministic_rng(RngAlgorithm::XorShift);
+    for dtype in integers() {
+        let (half, mask) = (1u128 << (dtype.bits() - 1), (1u128 << dtype.bits()) - 1);
+        // The ends of the range and zero, signed or not.
+        let edges = [0, 1, half - 1, half, half + 1, mask - 1, mask];
+        for ranks in (1..20).chain([49, 255, 256, 257, 1000, 32_767, 32_768, 32_769]) {
+            let random = [(); 4].map(|()| element(&mut rng, dtype, 0));
+            // The sources agree, but for the first: it is one less, the same or one more.
+            let usual: Vec<u128> = (edges.iter().chain(&random))
+                .flat_map(|&value| [value & mask; 3])
+                .cycle()
+                .take(if ranks < 1000 { EVERY_BLOCK } else { 33 })
+                .collect();
+            let first: Vec<u128> = (usual.iter().zip([mask, 0, 1].iter().cycle()))
+                .map(|(value, nudge)| (value + nudge) & mask)
+                .collect();
+            let result = first.iter().zip(&usual).map(|(&first, &usual)| {
+                let signed = dtype.name().starts_with('i');
+                let value =
+                    |bits: u128| bits as i128 - i128::from(signed) * 2 * (bits & half) as i128;
+                let total = value(first) + value(usual) * (ranks as i128 - 1);
+                (total / ranks as i128) as u128 & mask
+            });
+            let expected = lay_out(dtype, &result.collect::<Vec<_>>(), 0);
+            let memory = [&first, &usual].map(|source| lay_out(dtype, source, 0));
+            let mut sources = vec![memory[1].as_ptr(); ranks];
+            sources[0] = memory[0].as_ptr();
+            for kernel in kernels(dtype, Reduce::Average) {
+                let mut output = memory[0].clone();
+                // SAFETY: each vector holds that many elements.
+                unsafe { kernel.fold(&sources, &[output.as_mut_ptr()], usual.len()) };
+                assert_eq!(output, expected, "{dtype}, {ranks} ranks");
+            }
+        }
     }
 }
