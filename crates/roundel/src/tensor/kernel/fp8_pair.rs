@@ -6,6 +6,7 @@
 use super::float::{FloatProduct, FloatSum};
 use super::fp8_tables::{ProductTables, SumTables};
 use super::vbmi::*;
+use super::{CACHE_LINE, PREFETCH_DISTANCE, prefetch};
 use super::{DType, F8E4M3FN, F8E5M2, Isa, Job, Kernel, Reduce, Run, keep_rolled, lanes};
 use crate::tensor::fp8::Format;
 use std::ops::Range;
@@ -75,6 +76,9 @@ unsafe fn fold_pairs(job: &Job<'_>, bytes: Range<usize>, combine: impl Fn(Bytes,
     let (left, right, outputs) = (job.sources[0], job.sources[1], job.outputs);
     // One loop takes the last, short block too: `combine` is inlined only if it is called once.
     for at in bytes.clone().step_by(BLOCK) {
+        if at + PREFETCH_DISTANCE + BLOCK <= bytes.end {
+            prefetch(&[left, right], at + PREFETCH_DISTANCE, BLOCK / CACHE_LINE);
+        }
         let count = BLOCK.min(bytes.end - at);
         // SAFETY: the bytes are within every source.
         let [a, b] = unsafe { [read(left.add(at), count), read(right.add(at), count)] };
