@@ -52,6 +52,7 @@ pub(crate) struct Endpoint {
     pub(crate) troubled: AtomicBool,
     /// Every process has been told that.
     has_warned: AtomicBool,
+    meetings: Mutex<Vec<Room>>,
     home: Home,
 }
 
@@ -59,7 +60,7 @@ pub(crate) struct Endpoint {
 pub(crate) struct Counted<'a>(&'a AtomicUsize);
 
 impl<'a> Counted<'a> {
-    fn new(count: &'a AtomicUsize) -> Self {
+    pub(super) fn new(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, SeqCst);
         Self(count)
     }
@@ -85,6 +86,7 @@ impl Endpoint {
             bell: Signal::default(),
             troubled: false.into(),
             has_warned: false.into(),
+            meetings: Mutex::default(),
             home: Home::here(),
         });
         let network = connect(Port(Arc::downgrade(&endpoint)))?;
@@ -130,6 +132,9 @@ impl Endpoint {
             self.has_warned.store(true, Relaxed);
             return self.troubled.store(true, Relaxed);
         }
+        if head.what() == Some(What::Meeting) {
+            return self.meetings.lock().push(room);
+        }
         let recipient = self.ranks.lock().get(&(job, to)).and_then(Weak::upgrade);
         if let Some(recipient) = recipient {
             recipient.take(room);
@@ -142,6 +147,7 @@ impl Endpoint {
     }
 
     pub(crate) fn lost(&self, process: usize, cause: &Error) {
+        self.troubled.store(true, Relaxed);
         (self.recipients().iter()).for_each(|it| it.lose(Some(process), cause));
     }
 
@@ -151,18 +157,25 @@ impl Endpoint {
         }
     }
 
-    /// After trouble, tells `processes` not to wait for this one as they exit. They may be in none of
-    /// the groups that had it.
-    pub(crate) fn warn_of_exit(&self, processes: impl Iterator<Item = usize>) {
-        if !self.troubled.load(Relaxed) || self.has_warned.swap(true, Relaxed) {
-            return;
+    /// Sends a packet that is for no job, from one process to another.
+    pub(super) fn tell(&self, from: usize, to: usize, what: What, payload: &[u8]) -> Result<()> {
+        let mut head = Head::zeroed();
+        (head.from, head.what) = (from as u32, what as u32);
+        self.network().send(to, Room::holding(payload).seal(head))
+    }
+
+    pub(super) fn take_meeting(&self, from: usize) -> Option<Room> {
+        let is_theirs = |room: &mut Room| room.head().from as usize == from;
+        self.meetings.lock().extract_if(.., is_theirs).next()
+    }
+
+    /// After trouble, tells the other processes not to wait for this one as they exit. They may be in
+    /// none of the groups that had it.
+    pub(super) fn warn_of_exit(&self, (own, size): (usize, usize)) {
+        if self.troubled.load(Relaxed) && !self.has_warned.swap(true, Relaxed) {
+            let others = (0..size).filter(|&to| to != own);
+            others.for_each(|to| _ = self.tell(own, to, What::Exit, &[]));
         }
-        let head = Head {
-            what: What::Exit as u32,
-            ..Head::zeroed()
-        };
-        let packet = Room::holding(&[]).seal(head);
-        processes.for_each(|to| _ = self.network().send(to, packet.clone()));
     }
 
     pub(crate) fn is_polled(&self) -> bool {
@@ -215,7 +228,7 @@ impl Endpoint {
         while let Some(endpoint) = endpoint.upgrade() {
             let ticket = endpoint.bell.mark();
             let unattended = endpoint.attending.load(SeqCst) <= endpoint.insisting.load(SeqCst);
-            let activity = unattended.then(|| endpoint.poll());
+            let activity = unattended.then(|| endpoint.network().poll_patiently());
             let expected = match activity {
                 Some(Activity::Moved) => {
                     moved_at = Instant::now();

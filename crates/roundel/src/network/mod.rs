@@ -47,10 +47,14 @@ pub trait Network: Send + Sync + 'static {
 
     /// For an engine with no thread of its own: does what it can without waiting.
     ///
-    /// Threads that wait for another host call this, several at once. So does a thread of Roundel's
-    /// when none is waiting.
+    /// Threads that wait for another host call this, several at once.
     fn poll(&self) -> Activity {
         Activity::Automatic
+    }
+
+    /// The same when none is waiting, from a thread of Roundel's that has no deadline. It may block.
+    fn poll_patiently(&self) -> Activity {
+        self.poll()
     }
 }
 

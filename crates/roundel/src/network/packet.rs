@@ -37,11 +37,13 @@ pub(crate) enum What {
     Left,
     /// For no job: the sender is exiting, and will not wait long for the others.
     Exit,
+    /// For no job: a step of a meeting of all processes.
+    Meeting,
 }
 
 impl What {
     /// Each is at the index that `as u8` gives.
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Data,
         Self::Message,
         Self::Credit,
@@ -51,6 +53,7 @@ impl What {
         Self::Answer,
         Self::Left,
         Self::Exit,
+        Self::Meeting,
     ];
 }
 

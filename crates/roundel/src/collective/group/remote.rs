@@ -326,7 +326,10 @@ impl Group {
     }
 
     fn note_trouble(&self, cause: &Error) {
-        if matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Cancelled) {
+        let has_ended = |rank| self.team.host.has_ended(self.team.local(rank));
+        if matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Cancelled)
+            || self.team.peers().any(has_ended)
+        {
             self.job.endpoint().troubled.store(true, Relaxed);
         }
     }

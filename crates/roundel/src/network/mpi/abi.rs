@@ -10,7 +10,7 @@ use libloading::os::unix::Library;
 use crate::{Error, ErrorKind, Result};
 
 /// The type of every handle in one ABI, and its constants.
-pub(super) trait Handle: Copy + Default + Send + Sync + 'static {
+pub(super) trait Handle: Copy + Default + Eq + Send + Sync + 'static {
     const WORLD: Self;
     const SELF: Self;
     const BYTE: Self;
@@ -48,11 +48,18 @@ pub(super) type Status = [c_int; 8];
 
 pub(super) type DeleteAttribute<H> = extern "C" fn(H, c_int, *mut c_void, *mut c_void) -> c_int;
 
+/// The function by which MPICH and its relatives end each call that has failed.
+pub(super) type ReportError = unsafe extern "C" fn(*mut c_void, *const c_char, c_int) -> c_int;
+/// UCX's send. It gives a request, 0 if it has ended, or a small negative status.
+pub(super) type UcxSend = unsafe extern "C" fn(usize, usize, usize, u64, usize) -> isize;
+
 macro_rules! calls {
     ($($field:ident = $symbol:literal ($($argument:ty),*);)*) => {
         /// Each returns 0, or an error code.
         pub(super) struct Calls<H: Handle> {
             $(pub(super) $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
+            pub(super) report_error: Option<ReportError>,
+            pub(super) ucx_send: Option<UcxSend>,
         }
 
         impl<H: Handle> Calls<H> {
@@ -63,6 +70,10 @@ macro_rules! calls {
                 Ok(Self {
                     // SAFETY: these are the types that the standard gives the calls.
                     $($field: *unsafe { library.get($symbol.as_bytes()) }.map_err(|_| missing($symbol))?,)*
+                    // SAFETY: that is its type in every library that has it.
+                    report_error: unsafe { library.get(b"MPIR_Err_return_comm".as_slice()) }.ok().map(|it| *it),
+                    // SAFETY: the same.
+                    ucx_send: unsafe { library.get(b"ucp_tag_send_nbx".as_slice()) }.ok().map(|it| *it),
                 })
             }
         }
@@ -83,7 +94,6 @@ calls! {
     set_error_handler = "MPI_Comm_set_errhandler" (H, H);
     create_key = "MPI_Comm_create_keyval" (*const c_void, DeleteAttribute<H>, &mut c_int, *mut c_void);
     set_attribute = "MPI_Comm_set_attr" (H, c_int, *mut c_void);
-    start_all_gather = "MPI_Iallgather" (*const u8, c_int, H, *mut u8, c_int, H, H, &mut H);
     start_send = "MPI_Isend" (*const u8, c_int, H, c_int, c_int, H, &mut H);
     start_receive = "MPI_Irecv" (*mut u8, c_int, H, c_int, c_int, H, &mut H);
     probe = "MPI_Iprobe" (c_int, c_int, H, &mut c_int, &mut Status);
@@ -102,6 +112,8 @@ impl<H: Handle> Calls<H> {
         // SAFETY: the text is longer than `MPI_MAX_ERROR_STRING` in either ABI.
         unsafe { (self.error_string)(code, text.as_mut_ptr().cast(), &mut len) };
         let text = String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default());
+        // MPICH gives a line for each of its functions, and the cause in the last.
+        let text = text.lines().last().unwrap_or_default();
         let message = format!("{call} failed with code {code}: {text}");
         Err(Error::new(ErrorKind::System, message))
     }
@@ -111,16 +123,5 @@ impl<H: Handle> Calls<H> {
         // SAFETY: this call may be made at any time.
         unsafe { (self.initialized)(&mut flag) };
         flag != 0
-    }
-
-    /// Whether `request` has ended.
-    ///
-    /// # Safety
-    /// MPI must be running, and the request must be one that has not been seen to end.
-    pub(super) unsafe fn has_ended(&self, call: &str, request: &mut H) -> Result<bool> {
-        let mut ended = 0;
-        // SAFETY: the caller's promise is the same.
-        let code = unsafe { (self.test)(request, &mut ended, &mut Status::default()) };
-        self.check(call, code).map(|()| ended != 0)
     }
 }

@@ -1,70 +1,59 @@
 //! The life of MPI in this process: its start, the ranks' first exchanges, and its end.
 //!
 //! The calls that block with no time limit are made by a thread of their own, `roundel-mpi`. If it
-//! initialises MPI it also finalises it, as the process exits. Whoever finalises, an attribute of
-//! `MPI_COMM_SELF` has every group left first.
+//! initialises MPI it also finalises it, as the process exits. Whoever finalises, every group is left first.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel};
+use std::sync::mpsc::{Sender, TryRecvError, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::abi::{Calls, Handle};
 use super::library::{self, Found};
-use super::meetings::{Meetings, Word};
+use super::meetings::{self, EXITING, Word};
+use super::requests::Comm;
 use super::wire::Wire;
-use crate::error::name_ranks;
-use crate::network::Endpoint;
-use crate::network::{Activity, Network};
+use super::{detach, guard};
+use crate::error::{contain, name_ranks};
+use crate::network::{Activity, Endpoint, Network};
 use crate::wait::fork::Home;
 use crate::wait::record::{Entry, Kind, Record};
-use crate::wait::sync::Mutex;
 use crate::wait::{interrupt, parked};
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
 /// How long the end waits for the other processes, once some may be out of reach.
-const PATIENCE_AT_THE_END: Duration = Duration::from_secs(3);
-
-/// How long it then waits for its own threads to come out of MPI.
-const GRACE: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// MPI, once it is running, in either ABI.
 pub(crate) trait Session: Send + Sync {
     fn all_gather(&self, own: &[u8], all: &mut [u8], policy: &WaitPolicy) -> Result<()>;
 
     /// The endpoint of all the groups that use MPI.
-    fn endpoint(&'static self) -> Result<Arc<Endpoint>>;
+    fn endpoint(&self) -> Result<Arc<Endpoint>>;
 
     fn home(&self) -> Home;
 
-    fn has_ended(&self) -> bool;
-
     /// Leaves every group, and waits until all processes have. Returns whether MPI can be finalised.
-    fn end(&'static self) -> bool;
+    fn end(&self) -> bool;
 }
 
 struct Running<H: Handle> {
-    wire: Wire<H>,
-    endpoint: OnceLock<Result<Arc<Endpoint>>>,
-    rank: usize,
-    size: usize,
-    /// How long the end waits before it says so.
-    warn_after: Option<Duration>,
-    meetings: Meetings,
+    wire: &'static Wire<H>,
+    endpoint: Arc<Endpoint>,
+    /// Its rank, and the number of processes.
+    place: (usize, usize),
+    /// That of the first join, for the end.
+    policy: WaitPolicy,
     home: Home,
     ended: OnceLock<bool>,
 }
 
 static SESSION: OnceLock<&'static dyn Session> = OnceLock::new();
-
-/// Asks the thread that initialised MPI to finalise it, and hears that it has.
-struct Finaliser {
-    channels: Mutex<(Sender<()>, Receiver<()>)>,
-}
-
-static FINALISER: OnceLock<Finaliser> = OnceLock::new();
+static FINALIZE: OnceLock<unsafe extern "C" fn() -> c_int> = OnceLock::new();
+/// Asks the thread that initialised MPI to finalise it. That drops what it is sent when it has.
+static FINALISER: OnceLock<Sender<Sender<()>>> = OnceLock::new();
 
 pub(crate) fn is_running() -> bool {
     SESSION.get().is_some()
@@ -90,27 +79,26 @@ fn start_thread<H: Handle>(
     place: (usize, usize),
     policy: &WaitPolicy,
 ) -> Result<&'static dyn Session> {
-    let calls = &*Box::leak(Box::new(calls));
-    let (report, started) = channel();
-    let now = Instant::now();
-    let warn_after = policy.alarms(now, None).1.map(|at| at - now);
-    let run = move || {
+    let (calls, own_policy) = (&*Box::leak(Box::new(calls)), policy.clone());
+    let ((report, started), (ask, asked)) = (channel(), channel());
+    FINALIZE.get_or_init(|| calls.finalize);
+    detach("roundel-mpi", move || {
         let ours = !calls.is_initialized();
-        let session = initialise(calls, ours, place, warn_after);
-        let finaliser = (ours && session.is_ok()).then(finalise_at_exit);
-        let _ = report.send(session);
-        if let Some((asked, done)) = finaliser
-            && asked.recv().is_ok()
-        {
-            // SAFETY: this thread initialised MPI, and `end` has closed the wire.
-            unsafe { (calls.finalize)() };
-            let _ = done.send(());
+        guard::install(calls, finalise_for_the_program);
+        let session = guard::as_ours(usize::MAX, || initialise(calls, ours, place, own_policy));
+        // It has loaded its providers by now.
+        guard::install(calls, finalise_for_the_program);
+        if !ours || session.is_err() {
+            return drop(report.send(session));
         }
-    };
-    (std::thread::Builder::new()
-        .name("roundel-mpi".to_owned())
-        .spawn(run))
-    .map_err(|cause| Error::from(cause).context("cannot start a thread"))?;
+        FINALISER.get_or_init(|| ask);
+        // SAFETY: the handler does not unwind.
+        unsafe { libc::atexit(finalise_at_exit) };
+        let _ = report.send(session);
+        let _done = asked.recv();
+        // SAFETY: this thread initialised MPI, and is asked only once no other is in it.
+        guard::as_ours(usize::MAX, || unsafe { (calls.finalize)() });
+    })?;
     poll_until("the start of MPI", policy, || match started.try_recv() {
         Err(TryRecvError::Empty) => None,
         outcome => Some(outcome.unwrap_or_else(|cause| Err(Error::other(cause)))),
@@ -121,12 +109,12 @@ fn initialise<H: Handle>(
     calls: &'static Calls<H>,
     ours: bool,
     (rank, size): (usize, usize),
-    warn_after: Option<Duration>,
+    policy: WaitPolicy,
 ) -> Result<&'static dyn Session> {
     let refuse = |kind, message: String| Err(Error::new(kind, message));
     let (mut finalised, mut level, mut place, mut key, mut comm) = (0, 0, (0, 0), 0, H::default());
     // SAFETY: each call is made only in a state of MPI that allows it, from any thread.
-    let wire = unsafe {
+    let comm = unsafe {
         (calls.finalized)(&mut finalised);
         if finalised != 0 {
             return refuse(
@@ -165,16 +153,18 @@ fn initialise<H: Handle>(
             "MPI_Comm_set_attr",
             (calls.set_attribute)(H::SELF, key, null_mut()),
         )?;
-        Wire::new(calls, comm, size)
+        Comm::new(calls, comm)
     };
+    let wire = &*Box::leak(Box::new(Wire::new(comm, (rank + size - 1) % size)));
+    let endpoint = Endpoint::open(|port| {
+        wire.port.get_or_init(|| port);
+        Ok(Box::new(wire))
+    })?;
     let running = Running {
         wire,
-        endpoint: OnceLock::new(),
-        rank,
-        size,
-        warn_after,
-        // SAFETY: MPI has said that it has this many processes.
-        meetings: unsafe { Meetings::new(size) },
+        endpoint,
+        place: (rank, size),
+        policy,
         home: Home::here(),
         ended: OnceLock::new(),
     };
@@ -184,33 +174,35 @@ fn initialise<H: Handle>(
 /// In place of `MPI_ERRORS_RETURN`, whose value in the standard ABI makes Intel MPI 2021.18 abort.
 extern "C" fn return_error<H>(_: *mut H, _: *mut c_int) {}
 
+/// Ends this process's own session, if it has one. Returns whether MPI can be finalised.
+fn end() -> bool {
+    let (session, mut met) = (SESSION.get().filter(|_| check_home().is_ok()), false);
+    contain(|| met = session.is_none_or(|session| session.end()));
+    met
+}
+
+/// It fails where `MPI_Finalize` would wait for ever.
+extern "C" fn finalise_for_the_program() -> c_int {
+    const MPI_ERR_OTHER: c_int = 16;
+    // SAFETY: the program has called it.
+    (FINALIZE.get().filter(|_| end())).map_or(MPI_ERR_OTHER, |finalize| unsafe { finalize() })
+}
+
+/// The callback of an attribute of `MPI_COMM_SELF`, for a call that could not be redirected.
 extern "C" fn before_finalising<H>(_: H, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-    crate::error::contain(|| {
-        SESSION.get().map(|session| session.end());
-    });
+    guard::take_turns();
+    end();
     0
 }
 
-fn finalise_at_exit() -> (Receiver<()>, Sender<()>) {
-    extern "C" fn finalise() {
-        crate::error::contain(|| {
-            let (Some(session), Some(finaliser)) = (SESSION.get(), FINALISER.get()) else {
-                return;
-            };
-            if !session.home().is_elsewhere() && !session.has_ended() && session.end() {
-                let (ask, done) = &*finaliser.channels.lock();
-                let _ = ask.send(());
-                let _ = done.recv_timeout(10 * PATIENCE_AT_THE_END);
-            }
-        });
-    }
-    let ((ask, asked), (tell, done)) = (channel(), channel());
-    FINALISER.get_or_init(|| Finaliser {
-        channels: Mutex::new((ask, done)),
+extern "C" fn finalise_at_exit() {
+    contain(|| {
+        let (tell, done) = channel();
+        if check_home().is_ok() && guard::check_open().is_ok() && end() {
+            let _ = FINALISER.get().map(|ask| ask.send(tell));
+            let _ = done.recv_timeout(10 * PATIENCE);
+        }
     });
-    // SAFETY: the handler does not unwind.
-    unsafe { libc::atexit(finalise) };
-    (asked, tell)
 }
 
 /// Sleeps a little, and longer the longer that the wait has been.
@@ -218,7 +210,6 @@ fn nap(since: Instant) {
     std::thread::sleep((since.elapsed() / 8).min(Duration::from_millis(10)));
 }
 
-/// MPI does not say who is missing from its own collectives.
 fn poll_until<T>(
     what: &str,
     policy: &WaitPolicy,
@@ -232,6 +223,7 @@ fn poll_until<T>(
             "{what} has waited {waited:.1?}: some rank has not come, or its host cannot be reached"
         )
     };
+    let give_up = |kind, how| Err(Error::new(kind, format!("{how}: {}", waiting())));
     let _entry = Entry::new(Record::new(Kind::Other, what).here(), Duration::ZERO);
     parked(|| {
         loop {
@@ -243,16 +235,10 @@ fn poll_until<T>(
                 policy.warn(waiting(), Vec::new());
             }
             if deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    format!("timed out: {}", waiting()),
-                ));
+                return give_up(ErrorKind::Timeout, "timed out");
             }
             if interrupt::is_interrupted() {
-                return Err(Error::new(
-                    ErrorKind::Cancelled,
-                    format!("interrupted: {}", waiting()),
-                ));
+                return give_up(ErrorKind::Cancelled, "interrupted");
             }
             nap(began);
         }
@@ -261,15 +247,17 @@ fn poll_until<T>(
 
 impl<H: Handle> Session for Running<H> {
     fn all_gather(&self, own: &[u8], all: &mut [u8], policy: &WaitPolicy) -> Result<()> {
-        let words = self
-            .meetings
-            .hold(&self.wire, Word::holding(own), |ended| {
-                poll_until("the meeting of the hosts", policy, || {
-                    ended().map(|ended| ended.then_some(())).transpose()
-                })
-            })?;
-        let gone: Vec<usize> = (0..words.len())
-            .filter(|&rank| words[rank].exiting != 0)
+        let mut word = Word::default();
+        word[..31][..own.len()].copy_from_slice(own);
+        guard::check_open()?;
+        let words = meetings::hold(&self.endpoint, self.place, word, |has_met| {
+            poll_until("the meeting of the hosts", policy, || {
+                self.wire.poll();
+                has_met().map(|met| met.then_some(())).transpose()
+            })
+        })?;
+        let gone: Vec<_> = (0..words.len())
+            .filter(|&it| words[it] == EXITING)
             .collect();
         if !gone.is_empty() {
             let verb = if gone.len() == 1 { "has" } else { "have" };
@@ -277,35 +265,29 @@ impl<H: Handle> Session for Running<H> {
             return Err(Error::new(ErrorKind::Abandoned, message).with_ranks(gone));
         }
         for (part, word) in all.chunks_exact_mut(own.len()).zip(&words) {
-            part.copy_from_slice(&word.bytes[..own.len()]);
+            part.copy_from_slice(&word[..own.len()]);
         }
         Ok(())
     }
 
-    fn endpoint(&'static self) -> Result<Arc<Endpoint>> {
-        let connect = |port| {
-            self.wire.port.get_or_init(|| port);
-            Ok(Box::new(&self.wire) as Box<dyn Network>)
-        };
-        self.endpoint
-            .get_or_init(|| Endpoint::open(connect))
-            .clone()
+    fn endpoint(&self) -> Result<Arc<Endpoint>> {
+        Ok(self.endpoint.clone())
     }
 
     fn home(&self) -> Home {
         self.home
     }
 
-    fn has_ended(&self) -> bool {
-        self.ended.get().is_some()
-    }
-
-    fn end(&'static self) -> bool {
+    fn end(&self) -> bool {
         *self.ended.get_or_init(|| {
-            let met = (self.endpoint()).is_ok_and(|endpoint| self.wait_for_the_others(endpoint));
+            let met = self.wait_for_the_others();
             let began = Instant::now();
-            while !self.wire.close() {
-                if began.elapsed() > if met { PATIENCE_AT_THE_END } else { GRACE } {
+            while began.elapsed() < PATIENCE && met && !self.wire.close() {
+                nap(began);
+            }
+            // A dial that is stuck may never come out.
+            while !guard::close() {
+                if began.elapsed() > if met { PATIENCE } else { PATIENCE / 10 } {
                     return false;
                 }
                 nap(began);
@@ -316,58 +298,61 @@ impl<H: Handle> Session for Running<H> {
 }
 
 impl<H: Handle> Running<H> {
-    /// Returns whether all processes have come to their end. Another may have hours of work left, so
-    /// there is a limit only after a timeout or a loss.
-    fn wait_for_the_others(&'static self, endpoint: Arc<Endpoint>) -> bool {
-        endpoint.exit();
-        (endpoint.troubled).fetch_or(self.meetings.is_under_way(), Relaxed);
-        let ((tell, told), shared) = (channel(), endpoint.clone());
-        let meet = move || tell.send(self.meet_at_the_end(&shared).is_ok());
-        let thread = std::thread::Builder::new().name("roundel-mpi-end".to_owned());
-        if thread.spawn(meet).is_err() {
-            return false;
-        }
-        let (began, mut warn_after) = (Instant::now(), self.warn_after);
-        loop {
-            let is_last = endpoint.troubled.load(Relaxed);
-            match told.recv_timeout(PATIENCE_AT_THE_END) {
-                Err(RecvTimeoutError::Timeout) if !is_last => {}
-                outcome => return outcome == Ok(true),
-            }
-            let (rank, waited) = (self.rank, began.elapsed());
-            if warn_after.take_if(|after| *after <= waited).is_some() {
-                let message = format!(
-                    "rank {rank} has waited {waited:.1?} to finalise MPI: some rank is still at \
-                     work, has ended without finalising it, or cannot be reached"
-                );
-                // The program's own handler may be gone by now.
-                WaitPolicy::default().warn(message, Vec::new());
-            }
-        }
-    }
-
-    /// Keeps the wire moving until every process has sent all that it has, or the wire is closed.
-    /// Any call may block for ever if one of them is lost.
-    fn meet_at_the_end(&'static self, endpoint: &Endpoint) -> Result<()> {
-        let (wire, began) = (&self.wire, Instant::now());
-        let wait = |done: &mut dyn FnMut() -> Result<bool>| {
-            loop {
-                endpoint.warn_of_exit((0..self.size).filter(|&rank| rank != self.rank));
-                if done()? {
-                    return Ok(());
-                }
-                if wire.poll() != Activity::Moved {
-                    nap(began);
-                }
-            }
+    /// Another process may have hours of work left, and its launcher would end it if this one went first.
+    /// So each waits as long as the one before it answers, unless there has been a timeout or a loss.
+    fn wait_for_the_others(&self) -> bool {
+        let (wire, endpoint, began) = (self.wire, &self.endpoint, Instant::now());
+        // The program's own handler may be gone by now.
+        let warn = |text: &str| {
+            WaitPolicy::default().warn(format!("rank {} {text}", self.place.0), Vec::new())
         };
-        wait(&mut || wire.enter().map(|_open| wire.has_sent_all()))?;
-        // One that is joining instead fails, and comes again later.
-        loop {
-            let words = self.meetings.hold(wire, Word::EXITING, wait)?;
-            if words.iter().all(|word| word.exiting != 0) {
+        endpoint.exit();
+        (endpoint.troubled).fetch_or(meetings::UNDER_WAY.load(Relaxed), Relaxed);
+        let (mut warn_at, mut leave_at) = (self.policy.alarms(began, None).1, None);
+        // With no test, it waits until every packet has left.
+        let mut wait = |mut done: Option<&mut dyn FnMut() -> Result<bool>>| loop {
+            endpoint.warn_of_exit(self.place);
+            let (activity, now) = (wire.poll(), Instant::now());
+            if (done.as_mut()).map_or(Ok(activity == Activity::Idle), |done| done())? {
                 return Ok(());
             }
-        }
+            let silent_since = wire
+                .silent_since
+                .lock()
+                .filter(|&at| at + PATIENCE / 2 < now);
+            let limit = silent_since.and_then(|at| self.policy.alarms(at.max(began), None).0);
+            let is_late = limit.is_some_and(|limit| limit < now);
+            let why = || match silent_since {
+                Some(_) => format!("rank {} does not answer", wire.watched),
+                None => "some rank is still at work, or is lost".to_owned(),
+            };
+            if endpoint.troubled.fetch_or(is_late, Relaxed)
+                && *leave_at.get_or_insert(now + PATIENCE) < now
+            {
+                return Err(Error::other(why()));
+            }
+            if warn_at.take_if(|at| *at <= now).is_some() {
+                warn(&format!(
+                    "has waited {:.1?} to finalise MPI: {}",
+                    now - began,
+                    why()
+                ));
+            }
+            if activity != Activity::Moved {
+                nap(began);
+            }
+        };
+        let mut meet = || {
+            wait(None)?;
+            // One that is joining instead fails, and comes again later.
+            while meetings::hold(endpoint, self.place, EXITING, |it| wait(Some(it)))?
+                .iter()
+                .any(|word| *word != EXITING)
+            {}
+            wait(None)
+        };
+        meet()
+            .map_err(|cause| warn(&format!("ends without finalising MPI: {cause}")))
+            .is_ok()
     }
 }

@@ -1,250 +1,315 @@
-//! Moves packets with MPI's sends and receives, on a communicator of its own.
+//! Moves packets with MPI's sends and receives.
+//!
+//! A thread that waits for a packet calls MPI itself, and has a deadline to keep. So it makes no call
+//! that can block. A send blocks in three cases:
+//!
+//! - The library connects. The [guard](super::guard) makes that fail, and the send is then *dialled*:
+//!   made by a thread of its own. So is the first after a pause, for a library that has no such guard.
+//! - The library's queue is full. So a peer acknowledges its packets, and only a few go ahead of that.
+//! - Another thread has the library's lock. So during a dial only the endpoint's thread calls MPI.
+//!
+//! A few receives are kept posted, as a packet that has none costs a copy. They may end in any order,
+//! so tags count each peer's packets. One that a cut link leaves half filled never ends, so more are
+//! posted if all seem stuck.
+//!
+//! A death shows only to one who sends. So an idle process asks the one before it for an acknowledgement.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex as TryMutex, OnceLock, RwLock, RwLockReadGuard};
+use std::mem::{replace, take};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::mpsc::Receiver;
+use std::sync::{Mutex as TryMutex, Once, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::abi::{Calls, Handle};
-use super::receives::{Receives, next_tag};
-use crate::network::{Activity, Network, Packet, Port};
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::abi::Handle;
+use super::requests::{Comm, Receives, Sending};
+use super::{detach, guard};
+use crate::network::{Activity, Counted, Network, Packet, Port, Room};
 use crate::wait::sync::Mutex;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result, WaitPolicy};
 
-/// The most sends to one peer that MPI has at a time. With too many, starting one more would block.
+/// The most packets to one peer that MPI has at a time, and that are not yet acknowledged.
 const MAX_STARTED: usize = 16;
-/// After this long with no send to a peer, the next is [dialled](Wire::dial). That costs a thousandth of it.
+const WINDOW: c_int = 192;
+const ACK_EVERY: c_int = 64;
+/// Packets are numbered below this. The tag of an acknowledgement is the number that is due, plus
+/// [`ACK`], or plus [`ASK`] if it wants one in return.
+const NUMBERS: c_int = 4096;
+const ACK: c_int = NUMBERS;
+const ASK: c_int = 2 * NUMBERS;
+/// After this long with no send to a peer, the next is dialled. That costs a thousandth of it.
 const STALE_AFTER: Duration = Duration::from_millis(100);
-/// The most dials at a time, apart from those that have taken [`STALE_AFTER`] and may never end.
-const MAX_DIALS: usize = 32;
+/// Beyond this many dials at a time, as many more may begin in each [`STALE_AFTER`].
+const MAX_DIALS: u32 = 32;
+/// A peer is lost once so many connections in a row have failed.
+const TRIES: usize = 100;
+/// The receives double, up to so many times, when a packet has waited [`STUCK_AFTER`] for one.
+const POSTED: usize = 8;
+const MAX_DOUBLINGS: u32 = 7;
+const STUCK_AFTER: Duration = Duration::from_millis(50);
+/// How long a process is idle before it asks, and half as long again as it has had no answer.
+const ASK_AFTER: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Default)]
-struct Contact {
-    /// That of the next packet.
-    tag: c_int,
+#[derive(Default)]
+struct Peer<H> {
+    /// The numbers of the next packet to send, of the first unacknowledged one, and of the next to come.
+    next: c_int,
+    acked: c_int,
+    due: c_int,
+    /// Packets that have overtaken another.
+    early: HashMap<c_int, Room>,
+    /// [`ACK`] or [`ASK`] if one is to be sent, or else 0.
+    owed: c_int,
+    waiting: VecDeque<Packet>,
+    dial: Option<Receiver<Result<Sending<H>>>>,
+    started: VecDeque<Sending<H>>,
     last_send: Option<Instant>,
+    is_lost: bool,
 }
 
 #[derive(Default)]
-struct Outbox<H> {
-    started: VecDeque<(H, Packet)>,
-    waiting: VecDeque<Packet>,
+struct State<H> {
+    peers: HashMap<usize, Peer<H>>,
+    /// Those that have unfinished sends.
+    busy: BTreeSet<usize>,
+    last_dial: Option<Instant>,
+    receives: Receives<H>,
+    doublings: u32,
+    /// Since when no receive has ended, and MPI has not been probed.
+    quiet_since: Option<Instant>,
+    /// Since when nothing has been delivered or asked.
+    idle_since: Option<Instant>,
+    /// An error that may belong to any request.
+    stray: Option<Error>,
 }
-
-struct Sends<H> {
-    contacts: Vec<Contact>,
-    /// Of the peers that have unfinished sends.
-    outboxes: BTreeMap<usize, Outbox<H>>,
-    dials: Dials,
-}
-
-/// The peers that are being dialled, and since when.
-type Dials = BTreeMap<usize, Instant>;
 
 pub(super) struct Wire<H: Handle> {
-    pub(super) calls: &'static Calls<H>,
-    pub(super) comm: H,
+    comm: Comm<H>,
     pub(super) port: OnceLock<Port>,
-    /// Read by whoever calls MPI. False once it is being finalised.
-    open: RwLock<bool>,
-    sends: Mutex<Sends<H>>,
-    /// The lock is held while packets are delivered, to keep their order.
-    receives: TryMutex<Receives<H>>,
-    closing: AtomicBool,
+    /// The process that it asks, and since when that has owed an answer.
+    pub(super) watched: usize,
+    pub(super) silent_since: Mutex<Option<Instant>>,
+    dials: AtomicUsize,
+    /// For the thread that has the state. With no packet, it is an [`ASK`].
+    queue: Mutex<Vec<(usize, Option<Packet>)>>,
+    /// Nobody waits for this lock. It is held while packets are delivered, to keep their order.
+    state: TryMutex<Option<State<H>>>,
+}
+
+/// Between its tries the other threads can have the library's lock.
+fn dial<T>(send: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 1..TRIES {
+        let began = Instant::now();
+        match send() {
+            Ok(request) => return Ok(request),
+            Err(_) => std::thread::sleep(began.elapsed() + Duration::from_millis(10)),
+        }
+    }
+    send()
+}
+
+fn distance(from: c_int, to: c_int) -> c_int {
+    (to - from).rem_euclid(NUMBERS)
 }
 
 impl<H: Handle> Wire<H> {
-    /// # Safety
-    /// MPI must be running for any thread, until [`Self::close`], and `comm` must be this wire's alone.
-    pub(super) unsafe fn new(calls: &'static Calls<H>, comm: H, size: usize) -> Self {
+    pub(super) fn new(comm: Comm<H>, watched: usize) -> Self {
         Self {
-            calls,
             comm,
             port: OnceLock::new(),
-            open: RwLock::new(true),
-            sends: Mutex::new(Sends {
-                contacts: vec![Contact::default(); size],
-                outboxes: BTreeMap::new(),
-                dials: BTreeMap::new(),
-            }),
-            receives: TryMutex::default(),
-            closing: false.into(),
+            watched,
+            silent_since: Mutex::default(),
+            dials: 0.into(),
+            queue: Mutex::default(),
+            state: Some(State::default()).into(),
         }
     }
 
-    /// MPI may be called while the result lives.
-    pub(super) fn enter(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        let open = self
-            .open
-            .try_read()
-            .ok()
-            .filter(|open| **open && !self.closing.load(Relaxed));
-        open.ok_or_else(|| Error::new(ErrorKind::Closed, "MPI has been finalised"))
-    }
-
-    /// Makes no more calls. Returns false while some thread is still in one.
+    /// Moves no more packets. Returns false if another thread is doing so.
     pub(super) fn close(&self) -> bool {
-        self.closing.store(true, Relaxed);
-        let Ok(mut open) = self.open.try_write() else {
-            return false;
+        let state = self.state.try_lock().map(|mut state| state.take());
+        (state.map(|it| it.map(|it| self.comm.cancel(it.receives)))).is_ok()
+    }
+
+    /// Sends what is queued, and if it `polls` does all the rest. A `patient` thread may block.
+    fn step(&'static self, polls: bool, patient: bool) -> Activity {
+        let (Some(port), Ok(())) = (self.port.get(), guard::check_open()) else {
+            return Activity::Idle;
         };
-        if let (true, Ok(mut receives)) = (std::mem::take(&mut *open), self.receives.try_lock()) {
-            // SAFETY: MPI was open until now, and is finalised only after this.
-            unsafe { receives.cancel(self.calls) };
-        }
-        true
-    }
-
-    pub(super) fn has_sent_all(&self) -> bool {
-        let sends = self.sends.lock();
-        sends.outboxes.is_empty() && sends.dials.is_empty()
-    }
-
-    fn lose(&self, peer: usize, cause: Error) {
-        if let Some(port) = self.port.get() {
-            port.lost(peer, cause);
-        }
-    }
-
-    /// The packet must outlive the request.
-    fn start_send(
-        &self,
-        _open: &RwLockReadGuard<bool>,
-        to: usize,
-        tag: c_int,
-        packet: &Packet,
-    ) -> Result<H> {
-        let (mut request, len) = (H::default(), packet.len() as c_int);
-        // SAFETY: MPI is open, and every caller keeps the packet until the request has ended.
-        let code = unsafe {
-            (self.calls.start_send)(
-                packet.as_ptr(),
-                len,
-                H::BYTE,
-                to as c_int,
-                tag,
-                self.comm,
-                &mut request,
-            )
-        };
-        self.calls.check("MPI_Isend", code).map(|()| request)
-    }
-
-    /// Starts and reaps what it can. Returns whether a send has ended.
-    fn step_outbox(
-        &'static self,
-        open: &RwLockReadGuard<bool>,
-        to: usize,
-        outbox: &mut Outbox<H>,
-        contact: &mut Contact,
-        dials: &mut Dials,
-    ) -> Result<bool> {
-        let mut moved = false;
-        loop {
-            while !outbox.waiting.is_empty()
-                && outbox.started.len() < MAX_STARTED
-                && !dials.contains_key(&to)
-            {
-                let now = Instant::now();
-                let is_recent = |at: &Instant| now - *at < STALE_AFTER;
-                let is_stale = !contact.last_send.as_ref().is_some_and(is_recent);
-                if is_stale && dials.values().filter(|at| is_recent(at)).count() >= MAX_DIALS {
-                    break;
-                }
-                let packet = outbox.waiting.pop_front().expect("there is one");
-                if is_stale {
-                    self.dial(to, contact.tag, packet)?;
-                    dials.insert(to, now);
-                } else {
-                    let request = self.start_send(open, to, contact.tag, &packet)?;
-                    outbox.started.push_back((request, packet));
-                }
-                (contact.tag, contact.last_send) = (next_tag(contact.tag), Some(now));
-            }
-            let Some((request, _)) = outbox.started.front_mut() else {
-                return Ok(moved);
+        let may_call = || patient || self.dials.load(SeqCst) == 0;
+        let (mut moved, mut is_busy, mut lost) = (false, true, Vec::new());
+        while let Ok(mut guard) = self.state.try_lock() {
+            let Some(state) = &mut *guard else {
+                return Activity::Idle;
             };
-            // SAFETY: MPI is open, and a request is removed as soon as it has ended.
-            if !unsafe { self.calls.has_ended("a send", request) }? {
-                return Ok(moved);
+            if polls && may_call() {
+                let received = self.receive(state, port);
+                moved |= received.map_err(|it| state.stray = Some(it)) == Ok(true);
             }
-            outbox.started.pop_front();
-            moved = true;
-        }
-    }
-
-    /// A library may connect inside a send, if it never has or the connection broke, and try for ever.
-    /// So a send that is likely to is made by a thread that nothing else waits for.
-    fn dial(&'static self, to: usize, tag: c_int, packet: Packet) -> Result<()> {
-        let call = move || {
-            let request = (self.enter()).and_then(|open| self.start_send(&open, to, tag, &packet));
-            let mut sends = self.sends.lock();
-            sends.dials.remove(&to);
-            let started = request.map(|request| {
-                (sends.outboxes.entry(to).or_default().started).push_back((request, packet));
-                sends.contacts[to].last_send = Some(Instant::now());
-            });
-            drop(sends);
-            started.unwrap_or_else(|cause| self.lose(to, cause));
-        };
-        let thread = std::thread::Builder::new().name("roundel-dial".to_owned());
-        (thread.spawn(call).map(drop))
-            .map_err(|cause| Error::from(cause).context("cannot start a thread"))
-    }
-
-    /// Steps the outbox of one peer, or of all.
-    fn step_sends(
-        &'static self,
-        open: &RwLockReadGuard<bool>,
-        peers: impl std::ops::RangeBounds<usize>,
-    ) -> Activity {
-        let (mut guard, mut moved, mut lost) = (self.sends.lock(), false, Vec::new());
-        let Sends {
-            contacts,
-            outboxes,
-            dials,
-        } = &mut *guard;
-        let is_done = |&to: &usize, outbox: &mut Outbox<H>| {
-            match self.step_outbox(open, to, outbox, &mut contacts[to], dials) {
-                Ok(ended) => moved |= ended,
-                Err(cause) => {
-                    std::mem::forget(std::mem::take(outbox));
-                    lost.push((to, cause));
+            let mut peers = SmallVec::<[usize; 8]>::new();
+            for (to, packet) in self.queue.lock().drain(..) {
+                let peer = state.peers.entry(to).or_default();
+                match packet {
+                    _ if peer.is_lost => continue,
+                    Some(packet) => peer.waiting.push_back(packet),
+                    None => peer.owed = ASK,
+                }
+                state.busy.insert(to);
+                peers.extend((!polls).then_some(to));
+            }
+            peers.extend(state.busy.iter().take_while(|_| polls).copied());
+            for to in peers {
+                match self.step_peer(state, to, &may_call) {
+                    Ok(ended) => moved |= ended,
+                    Err(cause) => {
+                        let peer = state.peers.entry(to).insert_entry(Peer::default());
+                        peer.into_mut().is_lost = true;
+                        lost.push((to, cause));
+                    }
                 }
             }
-            outbox.started.is_empty() && outbox.waiting.is_empty()
-        };
-        outboxes.extract_if(peers, is_done).for_each(drop);
-        let busy = !outboxes.is_empty() || !dials.is_empty();
-        drop(guard);
-        lost.into_iter()
-            .for_each(|(to, cause)| self.lose(to, cause));
-        match (moved, busy) {
+            // Any send that has not ended may be the one that failed. Another will tell.
+            if let Some(cause) = state.stray.take().filter(|_| guard::check_open().is_ok()) {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| WaitPolicy::default().warn(cause.to_string(), Vec::new()));
+                self.queue
+                    .lock()
+                    .extend(state.busy.iter().map(|&peer| (peer, None)));
+            }
+            is_busy = !state.busy.is_empty();
+            drop(guard);
+            if polls || self.queue.lock().is_empty() {
+                break;
+            }
+        }
+        (lost.into_iter()).for_each(|(peer, cause)| port.lost(peer, cause));
+        match (moved, is_busy || !self.queue.lock().is_empty()) {
             (true, _) => Activity::Moved,
             (false, true) => Activity::Busy,
             (false, false) => Activity::Idle,
         }
     }
 
-    fn step_receives(&self, _open: &RwLockReadGuard<bool>) -> bool {
-        let (Some(port), Ok(mut receives)) = (self.port.get(), self.receives.try_lock()) else {
-            return false;
+    /// Starts and reaps what it can. Returns whether a send has ended, or why the peer is lost.
+    fn step_peer(
+        &'static self,
+        state: &mut State<H>,
+        to: usize,
+        may_call: &dyn Fn() -> bool,
+    ) -> Result<bool> {
+        let (peer, comm, mut moved) = (state.peers.entry(to).or_default(), self.comm, false);
+        while !peer.is_lost {
+            if let Some(dial) = &peer.dial {
+                let Ok(request) = dial.try_recv() else { break };
+                peer.started.push_back(request?);
+                (peer.dial, peer.last_send) = (None, Some(Instant::now()));
+            }
+            while let (true, count) = (may_call(), peer.started.len()) {
+                match comm.reap(&mut peer.started) {
+                    Ok(false) => break,
+                    Ok(true) => moved = true,
+                    Err(cause) if peer.started.len() < count => return Err(cause),
+                    Err(cause) => return Ok(state.stray.replace(cause).is_none()),
+                }
+            }
+            let owes = peer.owed != 0 && peer.started.len() < 2 * MAX_STARTED;
+            let has_room =
+                peer.started.len() < MAX_STARTED && distance(peer.acked, peer.next) < WINDOW;
+            if !owes && (!has_room || peer.waiting.is_empty()) {
+                break;
+            }
+            let now = Instant::now();
+            let is_within = |at: Option<Instant>, time| at.is_some_and(|at| now - at < time);
+            let is_fresh = is_within(peer.last_send, STALE_AFTER);
+            let are_many = || {
+                self.dials.load(Relaxed) >= MAX_DIALS as usize
+                    && is_within(state.last_dial, STALE_AFTER / MAX_DIALS)
+            };
+            if if is_fresh { !may_call() } else { are_many() } {
+                break;
+            }
+            let next = (peer.next + 1) % NUMBERS;
+            let (tag, packet) = match peer.waiting.pop_front_if(|_| !owes) {
+                Some(packet) => (replace(&mut peer.next, next), packet),
+                None => (take(&mut peer.owed) + peer.due, Room::new(1).into()),
+            };
+            peer.last_send = Some(now);
+            if is_fresh && let Ok(request) = comm.send(to, tag, packet.clone(), 0) {
+                peer.started.push_back(request);
+                continue;
+            }
+            let counted = Counted::new(&self.dials);
+            let send = move || comm.send(to, tag, packet.clone(), 1);
+            peer.dial = Some(detach("roundel-dial", move || (dial(send), counted).0)?);
+            state.last_dial = Some(now);
+        }
+        let has_sends = peer.started.len() + peer.waiting.len() != 0;
+        if !has_sends && peer.dial.is_none() && peer.owed == 0 {
+            state.busy.remove(&to);
+        }
+        Ok(moved)
+    }
+
+    /// Delivers what has come, if anything has.
+    fn receive(&self, state: &mut State<H>, port: &Port) -> Result<bool> {
+        (self.comm).post(&mut state.receives, POSTED << state.doublings)?;
+        let Some((from, tag, room)) = self.comm.take(&mut state.receives)? else {
+            return self.idle(state).map(|()| false);
         };
-        // SAFETY: MPI is open.
-        let stepped = unsafe { receives.step(self.calls, self.comm, port) };
-        stepped.map_err(|cause| port.fail(&cause)).unwrap_or(false)
+        state.quiet_since = None;
+        let (peer, number) = (state.peers.entry(from).or_default(), tag % NUMBERS);
+        match tag - number {
+            _ if peer.is_lost => return Ok(true),
+            0 => _ = peer.early.insert(number, room),
+            ASK => peer.owed = peer.owed.max(ACK),
+            _ if from == self.watched => *self.silent_since.lock() = None,
+            _ => {}
+        }
+        if tag != number && distance(peer.acked, number) <= WINDOW {
+            peer.acked = number;
+        }
+        while let Some(room) = peer.early.remove(&peer.due) {
+            port.deliver(room);
+            state.idle_since = None;
+            peer.due = (peer.due + 1) % NUMBERS;
+            if peer.due % ACK_EVERY == 0 {
+                peer.owed = peer.owed.max(ACK);
+            }
+        }
+        if peer.owed != 0 {
+            state.busy.insert(from);
+        }
+        Ok(true)
+    }
+
+    fn idle(&self, state: &mut State<H>) -> Result<()> {
+        let now = Instant::now();
+        if now - *state.quiet_since.get_or_insert(now) < STUCK_AFTER {
+            return Ok(());
+        }
+        state.quiet_since = Some(now);
+        let is_stuck = state.doublings < MAX_DOUBLINGS && self.comm.has_unmatched()?;
+        state.doublings += u32::from(is_stuck);
+        let mut silent_since = self.silent_since.lock();
+        let silence = now - silent_since.unwrap_or(now);
+        if now - *state.idle_since.get_or_insert(now) > ASK_AFTER + silence / 2 {
+            (state.idle_since, *silent_since) = (None, Some(now - silence));
+            self.queue.lock().push((self.watched, None));
+        }
+        Ok(())
     }
 }
 
 impl<H: Handle> Network for &'static Wire<H> {
     fn send(&self, to: usize, packet: Packet) -> Result<()> {
-        let open = self.enter()?;
-        let mut sends = self.sends.lock();
-        (sends.outboxes.entry(to).or_default().waiting).push_back(packet);
-        drop(sends);
-        self.step_sends(&open, to..=to);
+        guard::check_open()?;
+        self.queue.lock().push((to, Some(packet)));
+        self.step(false, false);
         Ok(())
     }
 
@@ -253,12 +318,10 @@ impl<H: Handle> Network for &'static Wire<H> {
     }
 
     fn poll(&self) -> Activity {
-        let Ok(open) = self.enter() else {
-            return Activity::Idle;
-        };
-        match (self.step_receives(&open), self.step_sends(&open, ..)) {
-            (true, _) => Activity::Moved,
-            (false, sends) => sends,
-        }
+        self.step(true, false)
+    }
+
+    fn poll_patiently(&self) -> Activity {
+        self.step(true, true)
     }
 }

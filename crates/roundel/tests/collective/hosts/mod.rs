@@ -1,6 +1,7 @@
 //! The suite across hosts, and what holds only there.
 
 mod counts;
+mod ends;
 mod losses;
 mod memory;
 mod mpi;

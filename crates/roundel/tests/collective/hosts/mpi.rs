@@ -18,7 +18,7 @@ use crate::processes::tools::eventually;
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/hosts");
 
 /// Says why the test cannot run, unless it can. That is a failure in CI.
-fn is_possible() -> bool {
+pub(super) fn is_possible() -> bool {
     let refusal = |command: &mut Command| match command.output() {
         Ok(output) if output.status.success() => None,
         Ok(output) => Some(String::from_utf8_lossy(&output.stderr).into_owned()),
@@ -35,7 +35,7 @@ fn is_possible() -> bool {
 }
 
 /// Starts the scene's ranks under `launcher`, with `before` in front of each one's command.
-fn start(stage: &Stage, launcher: Command, before: &[&str]) -> Child {
+pub(super) fn start(stage: &Stage, launcher: Command, before: &[&str]) -> Child {
     let rank = stage.command(0, 0);
     // A test that fails kills its child. That one's child is then asked to end, and can clean up.
     let mut guard = Command::new("sh");
@@ -50,7 +50,7 @@ fn start(stage: &Stage, launcher: Command, before: &[&str]) -> Child {
 }
 
 /// `placement` has a digit for each rank, which is its host.
-fn across(placement: &str) -> Command {
+pub(super) fn across(placement: &str) -> Command {
     let hosts = placement.bytes().max().unwrap() - b'0' + 1;
     let mut command = Command::new(Path::new(SCRIPTS).join("netns"));
     command.args([
@@ -64,12 +64,12 @@ fn across(placement: &str) -> Command {
 }
 
 /// Checks that `ranks` play to their end, and that the launcher has no complaint.
-fn finish(job: Child, ranks: usize) {
+pub(super) fn finish(job: Child, ranks: usize) {
     (1..ranks).for_each(|_| job.expect("done"));
     job.finish();
 }
 
-fn job(placement: &str, before: &[&str], play: impl FnOnce()) {
+pub(super) fn job(placement: &str, before: &[&str], play: impl FnOnce()) {
     scene(
         |_| play(),
         |stage| {
@@ -80,7 +80,7 @@ fn job(placement: &str, before: &[&str], play: impl FnOnce()) {
     );
 }
 
-fn join() -> Communicator {
+pub(super) fn join() -> Communicator {
     let options = Communicator::builder().wait_policy(patient());
     options.from_env().unwrap()
 }
@@ -393,7 +393,7 @@ fn a_host_lost_in_a_long_message_does_not_cut_off_the_others() {
 }
 
 /// Loads MPI as a program that is linked to it would, and initialises it at `level`.
-fn initialise_mpi(level: c_int) -> Library {
+pub(super) fn initialise_mpi(level: c_int) -> Library {
     let path = std::env::var_os("PATH").unwrap();
     let mut libraries = std::env::split_paths(&path).map(|it| it.join("../lib/libmpi_abi.so.1"));
     type Init = unsafe extern "C" fn(usize, usize, c_int, &mut c_int) -> c_int;
