@@ -10,11 +10,13 @@
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{OnceLock, RwLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use super::abi::{Calls, Handle, ReportError, UcxSend};
 use super::imports::redirect;
+use crate::network::Counted;
+use crate::wait::sync::Mutex;
 use crate::{Error, ErrorKind, Result};
 
 thread_local! {
@@ -24,9 +26,8 @@ thread_local! {
     static REFUSAL: Cell<Option<isize>> = const { Cell::new(None) };
 }
 
-/// Held during each call.
-static INSIDE: RwLock<()> = RwLock::new(());
-static ONE_AT_A_TIME: AtomicBool = AtomicBool::new(false);
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+static TURNS: OnceLock<Mutex<()>> = OnceLock::new();
 static CLOSED: AtomicBool = AtomicBool::new(false);
 static REPORT_ERROR: OnceLock<ReportError> = OnceLock::new();
 static UCX_SEND: OnceLock<UcxSend> = OnceLock::new();
@@ -38,10 +39,8 @@ pub(super) fn call<H: Handle>(
     connects: usize,
     call: impl FnOnce() -> c_int,
 ) -> Result<()> {
-    let _inside = match ONE_AT_A_TIME.load(SeqCst) {
-        false => (Some(INSIDE.read()), None),
-        true => (None, Some(INSIDE.write())),
-    };
+    let _turn = TURNS.get().map(Mutex::lock);
+    let _inside = Counted::new(&INSIDE);
     check_open()?;
     let code = as_ours(connects, call);
     let refused = |status| {
@@ -70,24 +69,24 @@ pub(super) fn check_open() -> Result<()> {
 
 /// For a library that has stopped locking.
 pub(super) fn take_turns() {
-    ONE_AT_A_TIME.store(true, SeqCst);
+    TURNS.get_or_init(Mutex::default);
 }
 
 /// Allows no more calls. Returns false while some thread is still in one.
 pub(super) fn close() -> bool {
     CLOSED.store(true, SeqCst);
-    INSIDE.try_write().is_ok()
+    INSIDE.load(SeqCst) == 0
 }
 
-/// Redirects the code that has been loaded so far. Its calls of `MPI_Finalize` go to `finalise`.
+/// Call it again when MPI has loaded its providers. The program's calls of `MPI_Finalize` go to `finalise`.
 pub(super) fn install<H: Handle>(calls: &Calls<H>, finalise: extern "C" fn() -> c_int) {
     let report = (calls.report_error).map(|it| *REPORT_ERROR.get_or_init(|| it) as usize);
-    let has_ucx = (calls.ucx_send).map(|it| UCX_SEND.set(it)).is_some();
+    let ucx = (calls.ucx_send).map(|it| *UCX_SEND.get_or_init(|| it) as usize);
     let is_fabric =
         |file: &[u8]| file.ends_with(b"-fi.so") || file.windows(9).any(|it| it == b"libfabric");
     let choose = |file: &[u8], name: &[u8], address| match name {
         b"connect" if is_fabric(file) => Some(connect as *const () as usize),
-        b"ucp_tag_send_nbx" if has_ucx => Some(ucx_send as *const () as usize),
+        _ if Some(address) == ucx => Some(ucx_send as *const () as usize),
         _ if Some(address) == report => Some(report_error as *const () as usize),
         _ => (address == calls.finalize as usize).then_some(finalise as usize),
     };

@@ -1,10 +1,11 @@
 //! Redirects the calls that loaded code makes through the dynamic linker's tables.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
 use std::slice::from_raw_parts;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
+use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE, dl_phdr_info};
 
 /// The relocations that fill a slot with a function's address, on x86-64 and on AArch64.
 const SLOTS: [u32; 4] = [6, 7, 1025, 1026];
@@ -12,9 +13,10 @@ const SLOTS: [u32; 4] = [6, 7, 1025, 1026];
 const TABLES: [(usize, usize); 2] = [(7, 8), (23, 2)];
 const NAMES: usize = 5;
 const SYMBOLS: usize = 6;
+const HASHES: usize = 0x6fff_fef5;
 
-/// Takes the file that makes a call, the function's name and its address, which may be wrong if it
-/// is in another file and has yet to be called. Gives the address of the function to call instead.
+/// Takes the file that makes a call and the function's name, or else two empty texts, and the
+/// function's address if that is known yet. Gives the address of the function to call instead.
 type Choice<'a> = &'a dyn Fn(&[u8], &[u8], usize) -> Option<usize>;
 
 /// # Safety
@@ -54,35 +56,69 @@ unsafe fn redirect_in(file: &dl_phdr_info, choose: Choice) {
     let address = |tag| value(tag) + if value(tag) < base { base } else { 0 };
     let (sealed, len) = segment(libc::PT_GNU_RELRO).unwrap_or_default();
     let sealed = sealed / page..(sealed + len) / page;
+    let store = |word: &AtomicUsize, value| {
+        let at = word.as_ptr() as usize;
+        let holds =
+            |it: &&Elf64_Phdr| at.wrapping_sub(base + it.p_vaddr as usize) < it.p_memsz as usize;
+        let flags = (headers.iter().filter(holds)).fold(0, |all, it| all | it.p_flags);
+        let rights = PROT_READ
+            | if flags & libc::PF_X != 0 {
+                PROT_EXEC
+            } else {
+                0
+            };
+        let is_open = flags & libc::PF_W != 0 && !sealed.contains(&(at / page));
+        // SAFETY: the page loses no right, and ends as the linker left it.
+        let protect = |rights| {
+            is_open || unsafe { libc::mprotect((at / page * page) as _, page, rights) } == 0
+        };
+        if protect(rights | PROT_WRITE) {
+            word.store(value, Relaxed);
+            protect(rights);
+        }
+    };
+    let symbols = address(SYMBOLS) as *mut Elf64_Sym;
     for (table, size) in TABLES.into_iter().filter(|it| value(it.0) != 0) {
         let count = value(size) / size_of::<Elf64_Rela>();
         // SAFETY: the section gives the table's place and size.
         let table = unsafe { from_raw_parts(address(table) as *const Elf64_Rela, count) };
         for entry in (table.iter()).filter(|it| SLOTS.contains(&(it.r_info as u32))) {
             // SAFETY: such an entry has a symbol with a name, and an aligned slot in the file's memory.
-            let (symbol, name, slot) = unsafe {
-                let symbol =
-                    &*(address(SYMBOLS) as *const Elf64_Sym).add(entry.r_info as usize >> 32);
-                let name = CStr::from_ptr((address(NAMES) + symbol.st_name as usize) as _);
+            let (name, slot) = unsafe {
+                let name = (*symbols.add((entry.r_info >> 32) as usize)).st_name as usize;
                 let slot = AtomicUsize::from_ptr((base + entry.r_offset as usize) as _);
-                (symbol, name.to_bytes(), slot)
+                (CStr::from_ptr((address(NAMES) + name) as _), slot)
             };
-            let target = match symbol.st_shndx {
-                0 => slot.load(Relaxed),
-                _ => base + symbol.st_value as usize,
-            };
-            let number = slot.as_ptr() as usize / page;
-            let protect = |rights| {
-                // SAFETY: the page stays readable, and ends as the linker left it.
-                let change = || unsafe { libc::mprotect((number * page) as _, page, rights) };
-                !sealed.contains(&number) || change() == 0
-            };
-            if let Some(other) = choose(path, name, target)
-                && protect(libc::PROT_READ | libc::PROT_WRITE)
-            {
-                slot.store(other, Relaxed);
-                protect(libc::PROT_READ);
-            }
+            choose(path, name.to_bytes(), slot.load(Relaxed)).inspect(|&other| store(slot, other));
         }
+    }
+    // A slot that is not bound yet, a file that is loaded later and `dlsym` all read the symbol.
+    // SAFETY: the file has that table, if it has its tag.
+    for index in (value(HASHES) != 0)
+        .then(|| unsafe { exported(address(HASHES) as _) })
+        .unwrap_or_default()
+    {
+        // SAFETY: the hash table lists only symbols that exist.
+        let offset =
+            unsafe { AtomicUsize::from_ptr((&raw mut (*symbols.add(index)).st_value).cast()) };
+        choose(b"", b"", base.wrapping_add(offset.load(Relaxed)))
+            .inspect(|other| store(offset, other.wrapping_sub(base)));
+    }
+}
+
+/// The numbers of the symbols that a file exports.
+///
+/// # Safety
+/// `table` must be its GNU hash table: four counts, a filter, buckets, and chains that end in an odd word.
+unsafe fn exported(table: *const u32) -> Range<usize> {
+    // SAFETY: every read is within that layout.
+    unsafe {
+        let [buckets, first, filter] = [0, 1, 2].map(|index| *table.add(index) as usize);
+        let buckets = from_raw_parts(table.add(4 + 2 * filter), buckets);
+        let last_chain = buckets.iter().max().map_or(0, |&it| it as usize);
+        let is_last = |&index: &usize| {
+            index < first || *buckets.as_ptr_range().end.add(index - first) & 1 != 0
+        };
+        first..(last_chain..).find(is_last).map_or(0, |last| last + 1)
     }
 }

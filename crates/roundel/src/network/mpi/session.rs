@@ -86,7 +86,6 @@ fn start_thread<H: Handle>(
         let ours = !calls.is_initialized();
         guard::install(calls, finalise_for_the_program);
         let session = guard::as_ours(usize::MAX, || initialise(calls, ours, place, own_policy));
-        // It has loaded its providers by now.
         guard::install(calls, finalise_for_the_program);
         if !ours || session.is_err() {
             return drop(report.send(session));
@@ -188,7 +187,7 @@ extern "C" fn finalise_for_the_program() -> c_int {
     (FINALIZE.get().filter(|_| end())).map_or(MPI_ERR_OTHER, |finalize| unsafe { finalize() })
 }
 
-/// The callback of an attribute of `MPI_COMM_SELF`, for a call that could not be redirected.
+/// The callback of an attribute of `MPI_COMM_SELF`, for a call through a pointer that `dlsym` gave before the join.
 extern "C" fn before_finalising<H>(_: H, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     guard::take_turns();
     end();

@@ -201,7 +201,7 @@ fn roundel_has_left_mpi_before_the_programs_finalize_begins() {
         HAD_LEFT.store(matches!(sent, Some(Err(it)) if it.kind() == Closed), SeqCst);
         0
     }
-    job("01", &[], || {
+    let play = |is_linked: bool| {
         let ((mpi, finalise), mut key) = (link_mpi(), 0);
         COMM.get_or_init(join).barrier().unwrap();
         // SAFETY: those are the types of the calls, and MPI is running.
@@ -214,10 +214,13 @@ fn roundel_has_left_mpi_before_the_programs_finalize_begins() {
             let set =
                 mpi.get::<unsafe extern "C" fn(usize, c_int, usize) -> c_int>("MPI_Comm_set_attr");
             assert_eq!(set.unwrap()(SELF, key, 0), 0);
+            let found = mpi.get::<extern "C" fn() -> c_int>("MPI_Finalize").unwrap();
+            assert_eq!(if is_linked { finalise() } else { found() }, 0);
         }
-        assert_eq!(finalise(), 0);
         assert!(HAD_LEFT.load(SeqCst));
-    });
+    };
+    job("01", &[], || play(true));
+    job("01", &[], || play(false));
 }
 
 #[test]
