@@ -161,6 +161,13 @@ impl Group {
             What::Failure => {
                 let cause = note::decode_with_ranks(packet.payload());
                 self.note_trouble(&cause);
+                // A rank can die between its sends, and then this one never catches up. A packet shows that.
+                let is_named = |rank: &GroupRank| cause.ranks().first() == Some(&rank.index());
+                if stamp.completed > remote.completed()
+                    && let Some(suspect) = self.remote_ranks().find(is_named)
+                {
+                    let _ = self.send(suspect, What::Credit, [0; 2], &[]);
+                }
                 let mut heard = remote.heard.lock();
                 if heard
                     .failure
