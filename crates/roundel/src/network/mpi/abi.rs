@@ -48,18 +48,20 @@ pub(super) type Status = [c_int; 8];
 
 pub(super) type DeleteAttribute<H> = extern "C" fn(H, c_int, *mut c_void, *mut c_void) -> c_int;
 
-/// The function by which MPICH and its relatives end each call that has failed.
-pub(super) type ReportError = unsafe extern "C" fn(*mut c_void, *const c_char, c_int) -> c_int;
-/// UCX's send. It gives a request, 0 if it has ended, or a small negative status.
-pub(super) type UcxSend = unsafe extern "C" fn(usize, usize, usize, u64, usize) -> isize;
+/// Functions that some libraries call, which the [guard](super::guard) stands in for.
+const INNER: [&str; 3] = [
+    "MPIR_Err_return_comm",
+    "ucp_tag_send_nbx",
+    "ucp_worker_progress",
+];
 
 macro_rules! calls {
     ($($field:ident = $symbol:literal ($($argument:ty),*);)*) => {
         /// Each returns 0, or an error code.
         pub(super) struct Calls<H: Handle> {
             $(pub(super) $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
-            pub(super) report_error: Option<ReportError>,
-            pub(super) ucx_send: Option<UcxSend>,
+            /// The addresses of [`INNER`], or 0.
+            pub(super) inner: [usize; 3],
         }
 
         impl<H: Handle> Calls<H> {
@@ -70,10 +72,8 @@ macro_rules! calls {
                 Ok(Self {
                     // SAFETY: these are the types that the standard gives the calls.
                     $($field: *unsafe { library.get($symbol.as_bytes()) }.map_err(|_| missing($symbol))?,)*
-                    // SAFETY: that is its type in every library that has it.
-                    report_error: unsafe { library.get(b"MPIR_Err_return_comm".as_slice()) }.ok().map(|it| *it),
-                    // SAFETY: the same.
-                    ucx_send: unsafe { library.get(b"ucp_tag_send_nbx".as_slice()) }.ok().map(|it| *it),
+                    // SAFETY: any symbol has an address.
+                    inner: INNER.map(|name| unsafe { library.get::<usize>(name) }.map_or(0, |it| *it)),
                 })
             }
         }

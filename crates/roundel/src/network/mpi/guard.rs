@@ -9,11 +9,11 @@
 //! - `MPI_Finalize` turns MPICH's locks off before it runs any callback, with other threads inside.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use super::abi::{Calls, Handle, ReportError, UcxSend};
+use super::abi::{Calls, Handle};
 use super::imports::redirect;
 use crate::network::Counted;
 use crate::wait::sync::Mutex;
@@ -29,8 +29,17 @@ thread_local! {
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 static TURNS: OnceLock<Mutex<()>> = OnceLock::new();
 static CLOSED: AtomicBool = AtomicBool::new(false);
-static REPORT_ERROR: OnceLock<ReportError> = OnceLock::new();
-static UCX_SEND: OnceLock<UcxSend> = OnceLock::new();
+static USES_UCX: AtomicBool = AtomicBool::new(false);
+static ORIGINALS: OnceLock<Originals> = OnceLock::new();
+
+/// Those of [`Calls::inner`].
+#[repr(C)]
+struct Originals {
+    report_error: Option<unsafe extern "C" fn(usize, usize, c_int) -> c_int>,
+    /// It gives a request, 0 if the send has ended, or a negative status.
+    ucx_send: Option<unsafe extern "C" fn(usize, usize, usize, u64, usize) -> isize>,
+    ucx_progress: Option<unsafe extern "C" fn(usize) -> u32>,
+}
 
 /// An error that belongs to the whole library can come back from any call.
 pub(super) fn call<H: Handle>(
@@ -67,6 +76,11 @@ pub(super) fn check_open() -> Result<()> {
     }
 }
 
+/// Whether a call of ours has been seen to use UCX. A library may be built with it, and choose another.
+pub(super) fn uses_ucx() -> bool {
+    USES_UCX.load(SeqCst)
+}
+
 /// For a library that has stopped locking.
 pub(super) fn take_turns() {
     TURNS.get_or_init(Mutex::default);
@@ -80,38 +94,46 @@ pub(super) fn close() -> bool {
 
 /// Call it again when MPI has loaded its providers. The program's calls of `MPI_Finalize` go to `finalise`.
 pub(super) fn install<H: Handle>(calls: &Calls<H>, finalise: extern "C" fn() -> c_int) {
-    let report = (calls.report_error).map(|it| *REPORT_ERROR.get_or_init(|| it) as usize);
-    let ucx = (calls.ucx_send).map(|it| *UCX_SEND.get_or_init(|| it) as usize);
+    // SAFETY: those are the types of the functions, in every library that has them.
+    ORIGINALS.get_or_init(|| unsafe { std::mem::transmute(calls.inner) });
+    let ours = [report_error as *const (), ucx_send as _, ucx_progress as _];
     let is_fabric =
         |file: &[u8]| file.ends_with(b"-fi.so") || file.windows(9).any(|it| it == b"libfabric");
     let choose = |file: &[u8], name: &[u8], address| match name {
         b"connect" if is_fabric(file) => Some(connect as *const () as usize),
-        _ if Some(address) == ucx => Some(ucx_send as *const () as usize),
-        _ if Some(address) == report => Some(report_error as *const () as usize),
-        _ => (address == calls.finalize as usize).then_some(finalise as usize),
+        _ if address == calls.finalize as usize => Some(finalise as usize),
+        _ => (calls.inner.iter().position(|&it| it != 0 && it == address))
+            .map(|it| ours[it] as usize),
     };
     // SAFETY: each has the type of the one that it stands for, and does not unwind.
     unsafe { redirect(&choose) };
 }
 
-unsafe extern "C" fn report_error(comm: *mut c_void, call: *const c_char, code: c_int) -> c_int {
-    match (CONNECTS.get(), REPORT_ERROR.get()) {
-        // SAFETY: the arguments were meant for it.
-        (None, Some(original)) => unsafe { original(comm, call, code) },
-        _ => code,
-    }
+unsafe extern "C" fn report_error(comm: usize, call: usize, code: c_int) -> c_int {
+    let original = ORIGINALS
+        .wait()
+        .report_error
+        .filter(|_| CONNECTS.get().is_none());
+    // SAFETY: the arguments were meant for it.
+    original.map_or(code, |original| unsafe { original(comm, call, code) })
 }
 
 unsafe extern "C" fn ucx_send(to: usize, data: usize, len: usize, tag: u64, how: usize) -> isize {
     // SAFETY: the arguments were meant for it.
-    let sent = UCX_SEND
-        .get()
-        .map_or(-1, |original| unsafe { original(to, data, len, tag, how) });
+    let sent = (ORIGINALS.wait().ucx_send).map_or(-1, |it| unsafe { it(to, data, len, tag, how) });
     if sent < 0 && CONNECTS.get().is_some() {
         REFUSAL.set(Some(sent));
         return 0;
     }
     sent
+}
+
+unsafe extern "C" fn ucx_progress(worker: usize) -> u32 {
+    if !uses_ucx() && CONNECTS.get().is_some() {
+        USES_UCX.store(true, SeqCst);
+    }
+    // SAFETY: the argument was meant for it.
+    (ORIGINALS.wait().ucx_progress).map_or(0, |original| unsafe { original(worker) })
 }
 
 unsafe extern "C" fn connect(socket: c_int, to: *const libc::sockaddr, len: u32) -> c_int {

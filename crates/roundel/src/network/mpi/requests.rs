@@ -18,7 +18,7 @@ pub(super) struct Comm<H: Handle> {
 /// If it is dropped before it has ended, its packet is leaked.
 pub(super) struct Sending<H>(H, ManuallyDrop<Packet>);
 
-/// Receives for any source and tag. If they are dropped, their memory is leaked.
+/// If they are dropped, their memory is leaked.
 #[derive(Default)]
 pub(super) struct Receives<H> {
     handles: Vec<H>,
@@ -67,12 +67,22 @@ impl<H: Handle> Comm<H> {
         outcome.map(|()| ended.map(|it| ManuallyDrop::into_inner(it.1)).is_some())
     }
 
-    /// Posts receives until there are `count`.
+    /// Posts receives for any source until there are `count`.
+    ///
+    /// With MPICH over UCX, such a receive never ends if its packet has already come. So there each
+    /// packet is looked for, and received by name. The first look shows whether UCX is in use.
     pub(super) fn post(&self, receives: &mut Receives<H>, count: usize) -> Result<()> {
-        while receives.handles.len() < count {
+        let (posted, any) = (receives.handles.len(), (H::ANY_SOURCE, H::ANY_TAG));
+        let looks = posted == 0 || guard::uses_ucx();
+        let found = if looks { self.unmatched()? } else { None };
+        let (count, (source, tag)) = match guard::uses_ucx() {
+            true => (posted + usize::from(found.is_some()), found.unwrap_or(any)),
+            false => (count, any),
+        };
+        for _ in posted..count {
             let (mut room, mut handle) = (Room::new(Port::MAX_PACKET), H::default());
             let (start, len) = (room.as_mut_ptr(), room.len() as c_int);
-            let (receive, source, tag) = (self.calls.start_receive, H::ANY_SOURCE, H::ANY_TAG);
+            let receive = self.calls.start_receive;
             // SAFETY: the room is kept until the request has ended.
             let receive =
                 || unsafe { receive(start, len, H::BYTE, source, tag, self.handle, &mut handle) };
@@ -99,8 +109,8 @@ impl<H: Handle> Comm<H> {
         outcome.map(|()| room.map(|room| (status[H::SOURCE] as usize, status[H::SOURCE + 1], room)))
     }
 
-    /// Whether a packet has come that no receive has matched.
-    pub(super) fn has_unmatched(&self) -> Result<bool> {
+    /// The source and tag of a packet that no receive has matched.
+    pub(super) fn unmatched(&self) -> Result<Option<(c_int, c_int)>> {
         let (probe, mut found, mut status) = (self.calls.probe, 0, Status::default());
         // SAFETY: it only writes its last two arguments.
         let probe = || unsafe {
@@ -112,7 +122,8 @@ impl<H: Handle> Comm<H> {
                 &mut status,
             )
         };
-        self.call("MPI_Iprobe", probe).map(|()| found != 0)
+        self.call("MPI_Iprobe", probe)?;
+        Ok((found != 0).then_some((status[H::SOURCE], status[H::SOURCE + 1])))
     }
 
     /// Takes the receives back, as MPI asks before it is finalised.

@@ -307,7 +307,7 @@ impl<H: Handle> Running<H> {
         };
         endpoint.exit();
         (endpoint.troubled).fetch_or(meetings::UNDER_WAY.load(Relaxed), Relaxed);
-        let (mut warn_at, mut leave_at) = (self.policy.alarms(began, None).1, None);
+        let (mut warn_at, leave_at) = (self.policy.alarms(began, None).1, OnceLock::new());
         // With no test, it waits until every packet has left.
         let mut wait = |mut done: Option<&mut dyn FnMut() -> Result<bool>>| loop {
             endpoint.warn_of_exit(self.place);
@@ -325,9 +325,10 @@ impl<H: Handle> Running<H> {
                 Some(_) => format!("rank {} does not answer", wire.watched),
                 None => "some rank is still at work, or is lost".to_owned(),
             };
-            if endpoint.troubled.fetch_or(is_late, Relaxed)
-                && *leave_at.get_or_insert(now + PATIENCE) < now
-            {
+            if endpoint.troubled.fetch_or(is_late, Relaxed) {
+                leave_at.get_or_init(|| now + PATIENCE);
+            }
+            if leave_at.get().is_some_and(|&at| at < now) {
                 return Err(Error::other(why()));
             }
             if warn_at.take_if(|at| *at <= now).is_some() {
@@ -343,15 +344,19 @@ impl<H: Handle> Running<H> {
         };
         let mut meet = || {
             wait(None)?;
-            // One that is joining instead fails, and comes again later.
-            while meetings::hold(endpoint, self.place, EXITING, |it| wait(Some(it)))?
-                .iter()
-                .any(|word| *word != EXITING)
-            {}
-            wait(None)
+            let words = meetings::hold(endpoint, self.place, EXITING, |it| wait(Some(it)))?;
+            wait(None).map(|()| words.iter().all(|word| *word == EXITING))
         };
-        meet()
-            .map_err(|cause| warn(&format!("ends without finalising MPI: {cause}")))
-            .is_ok()
+        // One that is joining instead fails, and comes again later.
+        if let Some(Err(cause)) =
+            std::iter::repeat_with(&mut meet).find(|it| !matches!(it, Ok(false)))
+        {
+            warn(&format!("ends without finalising MPI: {cause}"));
+            return false;
+        }
+        // `MPI_Finalize` can lose packets that are on their way. After a second meeting none that matters is.
+        leave_at.get_or_init(|| Instant::now() + PATIENCE);
+        let _ = meet();
+        true
     }
 }

@@ -293,7 +293,7 @@ impl<H: Handle> Wire<H> {
             return Ok(());
         }
         state.quiet_since = Some(now);
-        let is_stuck = state.doublings < MAX_DOUBLINGS && self.comm.has_unmatched()?;
+        let is_stuck = state.doublings < MAX_DOUBLINGS && self.comm.unmatched()?.is_some();
         state.doublings += u32::from(is_stuck);
         let mut silent_since = self.silent_since.lock();
         let silence = now - silent_since.unwrap_or(now);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use libloading::Library;
 use roundel::ErrorKind::{Abandoned, Closed, System, Timeout};
-use roundel::collective::Op;
+use roundel::collective::Route;
 use roundel::status::Status;
 use roundel::{Communicator, Reduce, WaitPolicy};
 use rustix::process::{Pid, Signal, kill_process};
@@ -90,21 +90,29 @@ fn a_killed_rank_is_named_with_no_neighbour_to_see_it() {
     kill_in_a_loop("012", 1);
 }
 
-/// So many packets would fill the library's queue, and the next send would block.
+/// So many packets would fill the library's queue, and the next send would block. Later they come faster
+/// than receives are posted.
 #[test]
-fn a_stopped_rank_holds_up_no_deadline_or_report() {
+fn a_stopped_rank_holds_up_no_deadline_or_report_and_loses_nothing() {
+    const COUNT: u32 = 20_000;
     on_every_provider("01", 0, || {
         let (comm, mut ids) = (join(), [0; 2]);
         comm.all_gather(&[std::process::id() as i32], &mut ids)
             .unwrap();
         if comm.rank() == 1 {
             comm.receive::<u8>(0, &mut []).unwrap();
-            return signal_self(Signal::STOP);
+            signal_self(Signal::STOP);
+            for turn in 0..COUNT {
+                let mut data = [0];
+                comm.receive(0, &mut data).unwrap();
+                assert_eq!(data, [turn]);
+            }
+            return comm.send::<u8>(0, &[]).unwrap();
         }
         comm.send::<u8>(1, &[]).unwrap();
         let state = || std::fs::read_to_string(format!("/proc/{}/status", ids[1])).unwrap();
         eventually(|| state().contains("stopped"));
-        (0..2000).for_each(|_| comm.send::<u8>(1, &[]).unwrap());
+        (0..COUNT).for_each(|turn| comm.send(1, &[turn]).unwrap());
         let waits = || {
             (Status::of_this_process()
                 .jobs
@@ -113,11 +121,12 @@ fn a_stopped_rank_holds_up_no_deadline_or_report() {
             .any(|rank| !rank.waits.is_empty())
         };
         let report = spawn(move || eventually(waits));
-        let op = Op::barrier().deadline(Instant::now() + Duration::from_secs(2));
-        let error = comm.run::<u8>(&op, &[], &mut []).unwrap_err();
+        let soon = Route::rank(1).deadline(Instant::now() + Duration::from_secs(2));
+        let error = comm.receive::<u8>(soon, &mut []).unwrap_err();
         assert_error(&error, Timeout, &[1], "did not answer");
         report.join().unwrap();
         kill_process(Pid::from_raw(ids[1]).unwrap(), Signal::CONT).unwrap();
+        comm.receive::<u8>(1, &mut []).unwrap();
     });
 }
 
