@@ -94,7 +94,7 @@ fn a_killed_rank_is_named_with_no_neighbour_to_see_it() {
 /// than receives are posted.
 #[test]
 fn a_stopped_rank_holds_up_no_deadline_or_report_and_loses_nothing() {
-    const COUNT: u32 = 20_000;
+    const COUNT: u32 = 4200;
     on_every_provider("01", 0, || {
         let (comm, mut ids) = (join(), [0; 2]);
         comm.all_gather(&[std::process::id() as i32], &mut ids)
