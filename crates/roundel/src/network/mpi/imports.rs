@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::slice::from_raw_parts;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE, dl_phdr_info};
+use libc::{Elf64_Rela, Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE, dl_phdr_info};
 
 /// The relocations that fill a slot with a function's address, on x86-64 and on AArch64.
 const SLOTS: [u32; 4] = [6, 7, 1025, 1026];
@@ -58,20 +58,17 @@ unsafe fn redirect_in(file: &dl_phdr_info, choose: Choice) {
     let sealed = sealed / page..(sealed + len) / page;
     let store = |word: &AtomicUsize, value| {
         let at = word.as_ptr() as usize;
-        let holds =
-            |it: &&Elf64_Phdr| at.wrapping_sub(base + it.p_vaddr as usize) < it.p_memsz as usize;
-        let flags = (headers.iter().filter(holds)).fold(0, |all, it| all | it.p_flags);
-        let rights = PROT_READ
-            | if flags & libc::PF_X != 0 {
-                PROT_EXEC
-            } else {
-                0
-            };
-        let is_open = flags & libc::PF_W != 0 && !sealed.contains(&(at / page));
-        // SAFETY: the page loses no right, and ends as the linker left it.
-        let protect = |rights| {
-            is_open || unsafe { libc::mprotect((at / page * page) as _, page, rights) } == 0
+        let has = |flag| {
+            let mut those = headers.iter().filter(|it| it.p_flags & flag != 0);
+            those.any(|it| at.wrapping_sub(base + it.p_vaddr as usize) < it.p_memsz as usize)
         };
+        let rights = PROT_READ | (PROT_EXEC * c_int::from(has(libc::PF_X)));
+        let (is_open, start) = (
+            has(libc::PF_W) && !sealed.contains(&(at / page)),
+            at / page * page,
+        );
+        // SAFETY: the page loses no right, and ends as the linker left it.
+        let protect = |rights| is_open || unsafe { libc::mprotect(start as _, page, rights) } == 0;
         if protect(rights | PROT_WRITE) {
             word.store(value, Relaxed);
             protect(rights);
@@ -92,12 +89,12 @@ unsafe fn redirect_in(file: &dl_phdr_info, choose: Choice) {
             choose(path, name.to_bytes(), slot.load(Relaxed)).inspect(|&other| store(slot, other));
         }
     }
+    if value(HASHES) == 0 {
+        return;
+    }
     // A slot that is not bound yet, a file that is loaded later and `dlsym` all read the symbol.
-    // SAFETY: the file has that table, if it has its tag.
-    for index in (value(HASHES) != 0)
-        .then(|| unsafe { exported(address(HASHES) as _) })
-        .unwrap_or_default()
-    {
+    // SAFETY: the section gives the table's place.
+    for index in unsafe { exported(address(HASHES) as _) } {
         // SAFETY: the hash table lists only symbols that exist.
         let offset =
             unsafe { AtomicUsize::from_ptr((&raw mut (*symbols.add(index)).st_value).cast()) };
