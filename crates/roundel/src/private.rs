@@ -5,8 +5,10 @@
 
 pub use crate::collective::api::PostedReceive;
 pub use crate::runtime::platform::{CudaDriver, MpiLibrary, Platform};
+pub use crate::task::stall::any_pool_is_busy;
 pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
+pub use crate::wait::fork::PerProcess;
 pub use crate::wait::interruptible;
 
 /// The name by which the CUDA driver is opened.
@@ -67,7 +69,7 @@ pub mod prelude {
         fn post_receive[M: AsMut<[u8]> + Send + 'static](
             &self, from: Route, data: M, on_end: impl FnOnce(M, Result<Received>) + Send + 'static
         ) -> super::PostedReceive = (self, from, data, on_end);
-        fn hasten(&self, token: &Token, limit: Duration) -> () = (self, token, limit);
+
         fn missing_ranks(&self) -> Vec<usize> = (self);
         fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> = (self, op, input);
     }
@@ -75,6 +77,7 @@ pub mod prelude {
     expose! { PrivateCommunicatorBuilder for CommunicatorBuilder:
         fn staging_limit(self, bytes: usize) -> Self = (self, bytes);
         fn fan_in(self, children: usize) -> Self = (self, children);
+        fn cores(self, cores: usize) -> Self = (self, cores);
         fn host_label(self, label: u64) -> Self = (self, label);
         fn join_hosts(
             &self,
@@ -83,6 +86,17 @@ pub mod prelude {
             all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
             connect: impl FnOnce(Port) -> Result<Box<dyn Network>>
         ) -> Result<Communicator> = (self, rank, size, all_gather, connect);
+    }
+
+    expose! { PrivateToken for Token:
+        fn watch(&self, waiter: impl FnOnce(Option<&Error>) + Send + 'static) -> () = (self, waiter);
+        fn has_succeeded(&self) -> bool = (self);
+        fn follow(&self, source: &Token) -> () = (self, source);
+    }
+
+    expose! { PrivateError for Error:
+        fn of_call(self) -> Self = (self);
+        fn leave_unread(&self) -> () = (self);
     }
 
     expose! { PrivateRoute for Route:

@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -19,9 +18,6 @@ use crate::lifecycle::Local;
 use crate::lock;
 use crate::posted::Posted;
 use crate::wait::{blocking, deadline_or_forever};
-
-/// How long a waiter drives its own call. Waking the progress thread is a small share of any more.
-const BEFORE_SLEEPING: Duration = Duration::from_micros(200);
 
 /// What a group's tasks share with it.
 pub(super) struct Context {
@@ -96,6 +92,7 @@ impl Task {
         if let Some(context) = &debtor {
             context.owed.fetch_add(1, Relaxed);
         }
+        outcome.token().follow(token);
         token.on_ready(move |result| {
             let result = result.map(|()| None).inspect(|_| operands.store());
             drop(operands);
@@ -131,7 +128,10 @@ impl Task {
             Err(Error::new(ErrorKind::Mismatch, message).with_ranks([source]))
         };
         let receive = comm.post_receive(route, operands.outputs.region(), move |_, result| {
-            let result = result.and_then(check).inspect(|_| operands.store());
+            let result = result
+                .and_then(check)
+                .map_err(Error::of_call)
+                .inspect(|_| operands.store());
             drop(operands);
             resolver.complete(result);
         });
@@ -153,7 +153,8 @@ impl Task {
     ) -> Self {
         if let Some(earlier) = earlier {
             let (resolver, both) = Token::pending();
-            token.on_ready(move |outcome| earlier.on_ready(|_| resolver.complete(outcome)));
+            both.follow(&token);
+            token.on_ready(move |outcome| earlier.watch(|_| resolver.complete(outcome)));
             token = both;
         }
         let storing = context.storing.here().filter(|_| operands.has_to_store());
@@ -196,27 +197,33 @@ impl Task {
         })
     }
 
-    /// Returns the source of a receive. After a timeout or an interrupt the call goes on.
-    #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<usize>> {
+    /// Returns the source of a receive. After a timeout or an interrupt the call goes on. Unless it
+    /// `reads`, a failure is still reported if nobody else does.
+    #[pyo3(signature = (timeout=None, reads=true))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>, reads: bool) -> PyResult<Option<usize>> {
         let token = self.outcome.token();
         if !token.is_resolved() {
             // A forked child has no thread that would end the call.
             self.context.storing.get(py)?;
-            let (deadline, comm) = (
-                deadline_or_forever(py, timeout)?,
-                self.context.comm.upgrade(),
-            );
+            let deadline = deadline_or_forever(py, timeout)?;
             blocking(py, || {
+                self.receives.iter().for_each(|it| it.drive(deadline));
                 let _waiting: Vec<_> = self.receives.iter().filter_map(|it| it.waiting()).collect();
-                comm.inspect(|comm| comm.hasten(token, BEFORE_SLEEPING));
-                token.wait_until(deadline).is_ok()
+                _ = token.wait_until(deadline).inspect_err(Error::leave_unread);
             })?;
         }
         let outcome = self.outcome.try_get();
         let late = || Err(py.detach(|| self.late(timeout.unwrap_or(f64::INFINITY))));
         let outcome = outcome.unwrap_or_else(late);
+        if let (false, Err(error)) = (reads, &outcome) {
+            error.leave_unread();
+        }
         (outcome.copied()).map_err(|error| raise(py, &error, &self.context.note))
+    }
+
+    /// For a caller that has a future, whose reading cannot be seen.
+    fn count_as_read(&self) {
+        self.outcome.token().on_ready(drop);
     }
 
     fn is_done(&self) -> bool {
@@ -227,7 +234,7 @@ impl Task {
     fn announce(&self, queue: &Finished, key: usize) {
         let sender = queue.sender.clone();
         // If the queue has gone, nobody wants to know.
-        (self.outcome.token()).on_ready(move |_| _ = sender.send(key));
+        (self.outcome.token()).watch(move |_| _ = sender.send(key));
     }
 }
 

@@ -50,16 +50,17 @@ impl Core {
         self.error.get()
     }
 
-    /// The outcome of a node that is resolved.
+    /// The outcome of a node that is resolved, for a reader.
     #[inline]
     pub(super) fn outcome(&self) -> Result<()> {
-        self.error().map_or(Ok(()), |error| Err(error.clone()))
+        self.error().map_or(Ok(()), |error| Err(error.hand_out()))
     }
 
     /// Makes `error` the outcome to come, unless an earlier one already is.
     #[cold]
     pub(super) fn record(&self, error: Error) {
-        self.error.get_or_init(|| error);
+        error.leave_unread();
+        error.give_way_to(self.error.get_or_init(|| error.clone()));
     }
 
     /// Lets `change`, which must not unwind, at the waiters of a node that is still pending.
@@ -161,7 +162,7 @@ impl Node {
     pub(super) fn when_resolved(&self, waiter: Waiter) {
         match self.subscribe(waiter) {
             Some(waiter) => trampoline::run(self.error(), waiter, Vec::new()),
-            None => self.body().waited_for(true),
+            None => self.waited_for(true),
         }
     }
 
@@ -170,7 +171,7 @@ impl Node {
     pub(super) fn feed(&self, listener: Node) {
         match self.subscribe(Waiter::Node(listener)) {
             Some(waiter) => waiter.run(self.error()),
-            None => self.body().waited_for(true),
+            None => self.waited_for(true),
         }
     }
 }

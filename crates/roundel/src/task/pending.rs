@@ -8,9 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::node::Attendant;
 use super::slot::{self, Reader, Writer};
 use super::token::Token;
-use crate::{Result, Returned};
+use crate::{Error, Result, Returned};
 
 /// Far longer than a thread takes from ending some work to resolving its token.
 const HAND_OVER: Duration = Duration::from_secs(10);
@@ -52,13 +53,20 @@ impl<M: Send + 'static> Pending<M> {
         (Loan(writer), Self { reader, withdrawal })
     }
 
-    /// For `work` that can be called off. `waited_for` hears of each wait's beginning and end.
+    #[inline]
+    pub(crate) fn attended(memory: M, attendant: impl Attendant) -> (Loan<M>, Self) {
+        let (writer, reader) = slot::attended_pair(memory, attendant);
+        let withdrawal = None;
+        (Loan(writer), Self { reader, withdrawal })
+    }
+
+    /// For `work` that can be called off.
     pub(crate) fn withdrawable(
         memory: M,
         work: impl Withdrawable<M> + 'static,
-        waited_for: impl Fn(bool) + Send + Sync + 'static,
+        attendant: impl Attendant,
     ) -> (Loan<M>, Self) {
-        let (writer, reader) = slot::observed_pair(memory, waited_for);
+        let (writer, reader) = slot::attended_pair(memory, attendant);
         let withdrawal = Some(Box::new(Withdrawal {
             work: Box::new(work),
             may_be_seen: false.into(),
@@ -133,6 +141,7 @@ impl<M> Drop for Pending<M> {
             .reader
             .token()
             .wait_until(Instant::now() + HAND_OVER)
+            .inspect_err(Error::leave_unread)
             .is_ok()
             && let Some(memory) = self.reader.take()
         {
@@ -149,7 +158,7 @@ impl<M> fmt::Debug for Pending<M> {
 
 impl<M> Loan<M> {
     pub(crate) fn finish(self, outcome: Result<()>) {
-        self.0.finish(outcome);
+        self.0.finish(outcome.map_err(Error::of_call));
     }
 }
 

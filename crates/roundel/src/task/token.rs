@@ -81,6 +81,13 @@ impl Token {
         self.node().is_none_or(|node| node.is_resolved())
     }
 
+    /// This does not count as reading an error.
+    #[inline]
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.node()
+            .is_none_or(|node| node.is_resolved() && node.error().is_none())
+    }
+
     /// The outcome, or `None` while it is pending.
     #[inline]
     pub fn try_get(&self) -> Option<Result<()>> {
@@ -109,12 +116,24 @@ impl Token {
 
     /// Calls `waiter` once with the outcome, as [`AsyncCell::on_ready`] does.
     pub fn on_ready(&self, waiter: impl FnOnce(Result<()>) + Send + 'static) {
-        let waiter = Waiter::Call(Box::new(|error| {
-            waiter(error.map_or(Ok(()), |error| Err(error.clone())));
-        }));
+        self.watch(|error| waiter(error.map_or(Ok(()), |error| Err(error.hand_out()))));
+    }
+
+    /// As [`Self::on_ready`], for a `waiter` that does not count as reading the error.
+    pub(crate) fn watch(&self, waiter: impl FnOnce(Option<&Error>) + Send + 'static) {
+        let waiter = Waiter::Call(Box::new(waiter));
         match self.node() {
             Some(node) => node.when_resolved(waiter),
             None => trampoline::run(None, waiter, Vec::new()),
+        }
+    }
+
+    /// Says that it cannot resolve before `source` has, so that a thread which waits can help with that.
+    pub(crate) fn follow(&self, source: &Self) {
+        if let (Some(node), Some(source)) =
+            (self.node(), source.node().filter(|it| !it.is_resolved()))
+        {
+            node.set_source(source.clone());
         }
     }
 
@@ -123,7 +142,7 @@ impl Token {
     pub(super) fn stop_polling(&mut self) {
         if let (Some(key), Some(node)) = (self.waker.take(), &self.node) {
             node.remove_waker(key);
-            node.body().waited_for(false);
+            node.waited_for(false);
         }
     }
 
@@ -134,7 +153,7 @@ impl Token {
         let is_first = self.waker.is_none();
         if !node.is_resolved() && node.set_waker(&mut self.waker, context.waker()) {
             if is_first {
-                node.body().waited_for(true);
+                node.waited_for(true);
             }
             return Poll::Pending;
         }

@@ -86,7 +86,7 @@ impl Stream {
         };
         let rounds = holder.0.rounds.as_mut().expect("no call is running");
         blocked.holds_baton = true;
-        let mut pass = Pass::new(false);
+        let mut pass = Pass::of_waiter();
         let outcome = Exchange::scoped(
             rounds,
             op,
@@ -231,6 +231,7 @@ impl Stream {
         let mut wait = (Wait::with_policy(&group.policy)
             .deadline(blocked.deadline)
             .about(&describe))
+        .on_own_core(!team.host.shares_cores && group.remote.is_none())
         .crowded(team.host.shares_cores)
         .taking_turns(team.size())
         .polling_every(blocked.watch.map(|_| WATCH_INTERVAL));

@@ -5,12 +5,15 @@
 //! a team go through [`Rounds`] together, and an [`Exchange`] carries out a plan in some of those.
 
 mod block;
+#[cfg(target_os = "linux")]
+mod children;
 mod copy;
 mod direct;
 mod exchange;
 #[cfg(target_os = "linux")]
 pub(crate) mod heap;
 mod held;
+mod helpers;
 mod host;
 mod inbox;
 #[cfg(target_os = "linux")]
@@ -35,7 +38,7 @@ pub(crate) use held::{Held, Owner};
 pub(crate) use host::{Errand, Host, Pass, Settings};
 pub(crate) use inbox::{Inbox, Words};
 pub(crate) use operands::Operands;
-pub(crate) use protocol::{Baton, Holder};
+pub(crate) use protocol::{Background, Baton, Holder};
 pub(crate) use rounds::Rounds;
 pub use slice::SharedSlice;
 pub(crate) use team::{Gone, Team};

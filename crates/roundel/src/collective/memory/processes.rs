@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::block::{Backing, Block, Layout};
+use super::children::Children;
 use super::heap::{Heap, Lease};
 use super::host::{Host, Settings, Space};
 use super::mapping::Mapping;
@@ -27,8 +28,8 @@ use crate::wait::sync::Mutex;
 
 /// Longer cells save little more, and an inbox of them takes too much of the cache.
 const CELL_BYTES: usize = 32 << 10;
-/// The most that one round stages. An area has this much for even rounds, and as much for odd ones.
-pub(super) const STAGING_BYTES: usize = 256 << 10;
+/// The most that one round stages for each core of a rank. An area has this much for even rounds, and as much for odd ones.
+const STAGING_BYTES: usize = 256 << 10;
 /// A rank that goes from group to group needs two areas, as its peers may still be reading the last.
 const SPARE_AREAS: usize = 2;
 
@@ -39,7 +40,6 @@ pub(crate) fn layout_bytes() -> u32 {
 
 #[repr(C)]
 struct Header {
-    _of_the_join: [AtomicU8; MAX_PROCESSES],
     /// Set by a process that has called `exit`, or returned from `main`.
     exiting: [AtomicU8; MAX_PROCESSES],
     /// Set by the first process to notice, before it tells any group. So whoever hears of an end in
@@ -57,7 +57,9 @@ pub(crate) struct Processes {
     /// All that lies before the heap of blocks.
     fixed: Arc<Mapping>,
     pub(crate) heap: Arc<Heap>,
+    pub(super) children: Arc<Mutex<Children>>,
     pub(super) blocks: Arc<Heap>,
+    pub(super) staging_bytes: usize,
     /// Those that no call of this rank is using.
     areas: Mutex<Vec<Area>>,
     /// Wakes the thread that watches the other processes.
@@ -98,7 +100,7 @@ impl Host {
         [file, heap]: [Arc<File>; 2],
         rank: LocalRank,
         job_ranks: Arc<[JobRank]>,
-        shares_cores: bool,
+        cores: usize,
         settings: Settings,
     ) -> Result<(Arc<Self>, Block)> {
         let (size, rank_bytes) = (job_ranks.len(), Self::rank_bytes(CELL_BYTES));
@@ -108,6 +110,7 @@ impl Host {
         let end = block_at + whole_pages(layout.bytes());
         if rank.index() == 0 {
             file.extend_to(end as u64)?;
+            file.reserve(0..ranks_at as u64)?;
             file.reserve(block_at as u64..end as u64)?;
         }
         let fixed = Arc::new(Mapping::new(&file, 0, end)?);
@@ -120,6 +123,8 @@ impl Host {
             heap: Heap::for_slices(heap, rank.index(), size),
             blocks: Heap::for_blocks(file, end as u64, rank.index(), size),
             areas: Mutex::default(),
+            staging_bytes: STAGING_BYTES * settings.cores_of(cores),
+            children: Arc::default(),
             alarm: eventfd(0, flags).map_err(cannot("create an event descriptor"))?,
         });
         let (ranks, block) = (
@@ -130,14 +135,7 @@ impl Host {
         // alive, and the join has let one process be each rank.
         let (host, block) = unsafe {
             (
-                Self::new(
-                    (ranks, CELL_BYTES),
-                    space,
-                    rank,
-                    job_ranks,
-                    shares_cores,
-                    settings,
-                ),
+                Self::new((ranks, CELL_BYTES), space, rank, job_ranks, cores, settings),
                 Block::new(block, layout, Backing::Processes(SharedBlock::Fixed(fixed))),
             )
         };
@@ -229,7 +227,7 @@ impl Processes {
         match own.or_else(|| areas.iter_mut().position(|area| self.is_free(area))) {
             Some(index) => Ok(areas.swap_remove(index)),
             None => Ok(Area {
-                lease: self.blocks.allocate(2 * STAGING_BYTES)?,
+                lease: self.blocks.allocate(2 * self.staging_bytes)?,
                 readers: None,
             }),
         }
@@ -265,7 +263,7 @@ impl Processes {
     #[inline]
     pub(super) fn area_of(&self, rank: LocalRank, address: u64) -> Result<Span> {
         self.blocks
-            .resolve(rank.index(), address, 2 * STAGING_BYTES)
+            .resolve(rank.index(), address, 2 * self.staging_bytes)
     }
 }
 

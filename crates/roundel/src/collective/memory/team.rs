@@ -4,8 +4,8 @@
 //! whose group has ended waits for its borrowers. A borrower never blocks, so that wait is short. A
 //! process can die or be stopped, though, so between processes the wait has a limit.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -20,9 +20,9 @@ use crate::wait::Signal;
 use crate::wait::sync::Mutex;
 use crate::{Error, Result};
 
-/// A borrower looks for a failure each time that it has read about this much, so that however large
+/// A borrower looks for a failure each time that it has copied this much, so that however large
 /// a call is, it ends soon after its group does. Less would keep a long copy from bypassing the cache.
-pub(super) const STINT_BYTES: usize = 128 << 20;
+const STINT_BYTES: usize = 128 << 20;
 
 /// How long a failed call waits for another process to finish with its memory. One that is running
 /// needs only the time of a copy.
@@ -160,31 +160,25 @@ impl Team {
             .chain([&self.block.member(rank).signal])
     }
 
-    /// Counts a collective that no caller is driving, or its end. A rank that changes something after
-    /// this either is seen by the next step, or sees the count.
+    /// Counts a collective that no caller is blocked in, or its end.
     pub(crate) fn count_background(&self, change: i32) {
-        self.words().background.fetch_add(change as u32, Relaxed);
         if let Some(tree) = self.block.layout.tree {
             tree.leaf(self, self.rank)
                 .background
                 .fetch_add(change as u32, Relaxed);
         }
-        fence(SeqCst);
+        self.words().background.add(change);
     }
 
     /// The same for a send or a receive.
     pub(crate) fn count_transfers(&self, change: i32) {
         self.words().own.transfers.fetch_add(change as u32, Relaxed);
-        self.host
-            .words()
-            .background
-            .fetch_add(change as u32, Relaxed);
-        fence(SeqCst);
+        self.host.words().background.add(change);
     }
 
     #[inline]
     pub(crate) fn has_background(&self, rank: HostRank) -> bool {
-        self.block.member(rank).background.load(Relaxed) != 0
+        self.block.member(rank).background.has_calls()
     }
 
     /// Whether an exit of the process of `rank` would leave a call half done.
@@ -203,7 +197,7 @@ impl Team {
 
     #[inline(always)]
     pub(super) fn wake_background(&self, rank: HostRank, heavy: bool, pass: &mut Pass) {
-        if self.has_background(rank) {
+        if self.block.member(rank).background.is_unattended() {
             (self.host).dispatch(
                 Errand {
                     rank: self.local(rank),
@@ -255,10 +249,17 @@ impl Team {
     /// Ends the group on this host. Returns whether it had not ended.
     #[cold]
     pub(crate) fn fail(&self, cause: &Error, pass: &mut Pass) -> bool {
-        (self.failed).call_once(|| self.block.record(self.rank, Ending::Failure, cause));
+        let mut is_new_here = false;
+        self.failed.call_once(|| {
+            self.block.record(self.rank, Ending::Failure, cause);
+            is_new_here = true;
+        });
         let is_first = self.block.group().failure.set(self.rank.index());
         if is_first {
             self.tell_all(pass);
+        } else if is_new_here {
+            // Whoever ended it may have been stopped before it could say so.
+            self.bring_news(self.rank, pass);
         }
         is_first
     }
@@ -300,17 +301,18 @@ impl Team {
         })
     }
 
-    /// Copies inside [`Self::borrow`], and stops early if the group ends.
-    ///
-    /// # Safety
-    /// As for [`Span::copy_from`].
+    /// Has `copy` copy in stints inside [`Self::borrow`], and stops early if the group ends.
     #[inline]
-    pub(super) unsafe fn copy(&self, into: Span, from: Span, unload: Unload) -> Result<()> {
+    pub(super) fn in_stints(
+        &self,
+        into: Span,
+        from: Span,
+        copy: impl Fn(Span, Span),
+    ) -> Result<()> {
         for start in (0..from.len).step_by(STINT_BYTES) {
             self.failure().map_or(Ok(()), Err)?;
             let stint = start..from.len.min(start + STINT_BYTES);
-            // SAFETY: the caller's promise is the same.
-            unsafe { unload.copy(into.cut(stint.clone()), from.cut(stint)) };
+            copy(into.cut(stint.clone()), from.cut(stint));
         }
         Ok(())
     }
@@ -329,9 +331,10 @@ impl Team {
             if data.len != into.len || data.start.addr().abs_diff(into.start.addr()) < data.len {
                 return Err(corrupt("an offer that does not fit its receive"));
             }
+            let unload = Unload::to_output_of(data.len);
             // SAFETY: a thread cannot take its offer back meanwhile, and the heap of a process stays mapped.
             // The two are apart, and `into` is borrowed mutably.
-            unsafe { self.copy(into, data, Unload::to_output_of(data.len)) }
+            self.in_stints(into, data, |into, from| unsafe { unload.copy(into, from) })
         };
         self.borrow(pass, || match &self.host.space {
             Space::Threads(threads) => (threads.offers[lender.index()].with(address, copy))

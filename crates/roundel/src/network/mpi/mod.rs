@@ -10,7 +10,7 @@ mod session;
 mod wire;
 
 pub(crate) use library::identify_mpi;
-pub(crate) use session::{check_home, is_running, start};
+pub(crate) use session::{check_home, start};
 
 use std::sync::mpsc::{Receiver, channel};
 

@@ -55,10 +55,6 @@ static FINALIZE: OnceLock<unsafe extern "C" fn() -> c_int> = OnceLock::new();
 /// Asks the thread that initialised MPI to finalise it. That drops what it is sent when it has.
 static FINALISER: OnceLock<Sender<Sender<()>>> = OnceLock::new();
 
-pub(crate) fn is_running() -> bool {
-    SESSION.get().is_some()
-}
-
 /// A forked child shares its parent's connections, and has none of MPI's threads.
 pub(crate) fn check_home() -> Result<()> {
     SESSION.get().map_or(Ok(()), |it| it.home().check())
