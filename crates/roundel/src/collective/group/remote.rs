@@ -161,6 +161,13 @@ impl Group {
             What::Failure => {
                 let cause = note::decode_with_ranks(packet.payload());
                 self.note_trouble(&cause);
+                // A rank can die between its sends, and then this one never catches up. A packet shows that.
+                let is_named = |rank: &GroupRank| cause.ranks().first() == Some(&rank.index());
+                if stamp.completed > remote.completed()
+                    && let Some(suspect) = self.remote_ranks().find(is_named)
+                {
+                    let _ = self.send(suspect, What::Credit, [0; 2], &[]);
+                }
                 let mut heard = remote.heard.lock();
                 if heard
                     .failure
@@ -326,7 +333,10 @@ impl Group {
     }
 
     fn note_trouble(&self, cause: &Error) {
-        if matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Cancelled) {
+        let has_ended = |rank| self.team.host.has_ended(self.team.local(rank));
+        if matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Cancelled)
+            || self.team.peers().any(has_ended)
+        {
             self.job.endpoint().troubled.store(true, Relaxed);
         }
     }
