@@ -19,7 +19,7 @@ use crate::buffer::Buffer;
 use crate::cell::Cell;
 use crate::device::Device;
 use crate::error::{OrRaise, invalid};
-use crate::lifecycle::Work;
+use crate::exit::Work;
 use crate::{cuda, lifecycle, lock};
 
 /// The results of an execution, and its end.
@@ -91,7 +91,7 @@ pub(crate) fn issue<'py>(
     let issued = match cuda::place(handle) {
         Some(place) => {
             let step = cuda::Step::new(function, arguments, place);
-            let work = Work::new();
+            let work = Work::task();
             let launched = execution.launch(|launch| work.run(|py| step.launch(py, launch)));
             launched.map_err(Error::from)
         }
@@ -117,7 +117,7 @@ impl Step {
             arguments,
             results: usages.clone(),
         };
-        let work = Work::new();
+        let work = Work::task();
         let (results, done) = execution
             .run_untyped(|inputs, outputs| work.run(|py| step.run(py, inputs, outputs)))?;
         let held: roundel::Result<_> = results.iter().map(roundel::Buffer::own_usage).collect();

@@ -10,6 +10,7 @@ mod cuda;
 mod device;
 mod error;
 mod execute;
+mod exit;
 mod feed;
 mod jax;
 mod kept;

@@ -1,16 +1,13 @@
 //! The two events after which Roundel's threads and the interpreter part ways: a fork, and the exit.
 
 use std::cell::Cell;
-use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::Duration;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
-use roundel::__private::any_pool_is_busy;
 use roundel::{Error, ErrorKind, Result};
 
 use crate::error::{OrRaise, from_python};
@@ -19,11 +16,8 @@ use crate::error::{OrRaise, from_python};
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 /// The `threading.get_ident()` of the main thread.
 static MAIN_THREAD: AtomicU64 = AtomicU64::new(0);
-/// The exit has begun, and then has come to cancelling work.
-static CLOSING: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// Counts each [`Work`]: that from before the exit, and that from after, which could go on for ever.
-static UNFINISHED: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+
 /// The calls of [`enter`] in progress.
 static ENTERED: AtomicUsize = AtomicUsize::new(0);
 
@@ -38,8 +32,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     MAIN_THREAD.store(main.getattr("ident")?.extract()?, Relaxed);
     let hooks = [("after_in_child", wrap_pyfunction!(after_fork, module)?)].into_py_dict(py)?;
     (py.import("os")?).call_method("register_at_fork", (), Some(&hooks))?;
-    (py.import("atexit")?).call_method1("register", (wrap_pyfunction!(at_exit, module)?,))?;
-    Ok(())
+    crate::exit::register(module)
 }
 
 #[pyfunction]
@@ -47,63 +40,21 @@ fn after_fork() {
     FORKS.fetch_add(1, Relaxed);
     MAIN_THREAD.store(this_thread(), Relaxed);
     ENTERED.store(DEPTH.get(), SeqCst);
-    UNFINISHED.iter().for_each(|count| count.store(0, SeqCst));
+    crate::exit::after_fork();
 }
 
-/// Waits for the tasks and steps that were issued, for as long as any is running. Then lets no more of
-/// the user's functions start, and waits for those that have.
-#[pyfunction]
-fn at_exit(py: Python<'_>) -> PyResult<()> {
-    let wait_while = |holds: &dyn Fn() -> bool| {
-        while holds() {
-            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
-            py.check_signals()?;
-        }
-        Ok(())
-    };
-    CLOSING.store(true, SeqCst);
-    let drained = wait_while(&|| UNFINISHED[0].load(SeqCst) != 0 && any_pool_is_busy());
+/// Lets no more of the user's functions start.
+pub(crate) fn stop_entering() {
     EXITING.store(true, SeqCst);
-    let ended = wait_while(&|| ENTERED.load(SeqCst) > DEPTH.get());
-    let lost: usize = UNFINISHED.iter().map(|count| count.load(SeqCst)).sum();
-    if lost != 0 {
-        let line =
-            format!("roundel: warning: the exit has cut short {lost} of the tasks and steps\n");
-        // With standard error closed there is nobody left to tell.
-        let _ = std::io::stderr().write_all(line.as_bytes());
-    }
-    drained.and(ended)
 }
 
-/// A task or a step, from when it is issued until it has run or is skipped.
-pub(crate) struct Work(Option<&'static AtomicUsize>);
-
-impl Work {
-    pub(crate) fn new() -> Self {
-        let count = &UNFINISHED[usize::from(CLOSING.load(SeqCst))];
-        count.fetch_add(1, SeqCst);
-        Self(Some(count))
-    }
-
-    /// As [`enter`].
-    pub(crate) fn run<T>(mut self, body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
-        enter(|py| body(py).inspect(|_| self.end()))
-    }
-
-    fn end(&mut self) {
-        // A forked child has begun to count anew.
-        let less = |count: usize| count.checked_sub(1);
-        _ = (self.0.take()).map(|count| count.fetch_update(SeqCst, SeqCst, less));
-    }
+pub(crate) fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
 }
 
-impl Drop for Work {
-    /// What fails once the exit has begun to cancel work still counts.
-    fn drop(&mut self) {
-        if !EXITING.load(SeqCst) {
-            self.end();
-        }
-    }
+/// Whether another thread is in [`enter`].
+pub(crate) fn others_have_entered() -> bool {
+    ENTERED.load(SeqCst) > DEPTH.get()
 }
 
 fn this_thread() -> u64 {

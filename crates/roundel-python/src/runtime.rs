@@ -11,8 +11,9 @@ use roundel::{Error, ErrorKind};
 use crate::cell::{Cell, Value};
 use crate::device::Device;
 use crate::error::OrRaise;
+use crate::exit::Work;
 use crate::feed::{Feed, Infeed, Outfeed};
-use crate::lifecycle::{self, Local, Work};
+use crate::lifecycle::{self, Local};
 use crate::lock;
 use crate::wait::{blocking, deadline_or_forever};
 
@@ -161,7 +162,7 @@ impl Runtime {
         args: Py<PyTuple>,
         kwargs: Option<Py<PyDict>>,
     ) -> PyResult<Cell> {
-        let work = Work::new();
+        let work = Work::task();
         let task = || {
             work.run(|py| {
                 let (function, args) = (function.into_bound(py), args.into_bound(py));

@@ -4,8 +4,9 @@
 //! Each method is documented where it is written.
 
 pub use crate::collective::api::PostedReceive;
+pub use crate::error::unread::report_unread;
 pub use crate::runtime::platform::{CudaDriver, MpiLibrary, Platform};
-pub use crate::task::stall::any_pool_is_busy;
+pub use crate::task::stall::{any_pool_is_busy, waits_for_other_processes};
 pub use crate::tensor::strided::StridedView;
 pub use crate::trace::hold_trace;
 pub use crate::wait::fork::PerProcess;
@@ -70,6 +71,7 @@ pub mod prelude {
             &self, from: Route, data: M, on_end: impl FnOnce(M, Result<Received>) + Send + 'static
         ) -> super::PostedReceive = (self, from, data, on_end);
 
+        fn spans_processes(&self) -> bool = (self);
         fn missing_ranks(&self) -> Vec<usize> = (self);
         fn result_shape(&self, op: &Op, input: &ArrayShape) -> Result<ArrayShape> = (self, op, input);
     }
@@ -96,6 +98,7 @@ pub mod prelude {
 
     expose! { PrivateError for Error:
         fn of_call(self) -> Self = (self);
+        fn excused(self) -> Self = (self);
         fn leave_unread(&self) -> () = (self);
     }
 

@@ -210,16 +210,30 @@ fn an_outfeed_warns_only_once_its_threads_have_ended() {
         rig.assert_silent();
         producer.join().unwrap();
     });
-    rig.assert_warns(&["has ended"], |until| drop(feed.pop_until(until)));
+    rig.assert_warns(&["no other thread is left"], |until| {
+        drop(feed.pop_until(until))
+    });
 }
 
 #[test]
-fn an_outfeed_that_nobody_sends_to_warns() {
+fn an_outfeed_warns_if_only_ended_tasks_and_its_receiver_have_sent() {
     let rig = Rig::new();
     let feed = &rig.runtime.outfeeds()[0];
-    rig.assert_warns(&["no thread has ever sent"], |until| {
-        drop(feed.pop_until(until))
+    let assert_warns = || {
+        rig.assert_warns(&["no other thread is left"], |until| {
+            drop(feed.pop_until(until))
+        })
+    };
+    assert_warns();
+    let theirs = feed.clone();
+    rig.runtime.spawner().spawn(move || {
+        send(&theirs);
+        Ok(())
     });
+    feed.pop().unwrap();
+    send(feed);
+    feed.pop().unwrap();
+    assert_warns();
 }
 
 #[test]

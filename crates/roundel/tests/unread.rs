@@ -67,6 +67,21 @@ fn a_task_is_reported_once_wherever_its_failure_has_gone() {
         let inner = || task::spawn(|| Err::<u8, _>(Error::other("bad input")));
         drop(runtime.spawner().spawn(move || inner().wait().copied()));
     });
+    assert_reports(&[], |runtime| {
+        let feed = runtime.infeeds()[0].clone();
+        feed.close();
+        drop(
+            runtime
+                .spawner()
+                .spawn(move || feed.push_slice(&Shape::of::<u8>([1])?, &[1u8])),
+        );
+    });
+    assert_reports(&["the receive was cancelled"], |runtime| {
+        let comm = Communicator::threads(1).unwrap().remove(0);
+        let receive = comm.start_receive(0, [0]);
+        receive.cancel();
+        drop(runtime.spawner().spawn(move || Ok(receive.wait()?)));
+    });
     assert_reports(&["a cell's map failed"], |_| {
         drop(AsyncCell::ready(1).map(|_| Err::<u8, _>(Error::other("no"))));
     });
@@ -146,6 +161,12 @@ fn a_started_call_is_reported_unless_it_was_read_or_called_off() {
         let ranks = pair();
         drop(ranks[0].start_receive(1, [0]));
         assert!(ranks[0].start_receive(1, [0]).cancel());
+    });
+    assert_reports(&[], |_| {
+        let mut ranks = pair();
+        let standing = ranks[0].start_receive(1, [0]);
+        ranks.pop();
+        until_resolved(standing.token());
     });
     assert_reports(&["rank 0 expects"], |_| {
         let ranks = pair();

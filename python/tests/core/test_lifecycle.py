@@ -129,7 +129,7 @@ EXITS = {
 @pytest.mark.parametrize("work", EXITS)
 def test_the_interpreter_exits_cleanly_with(work):
     done = run_python(EXITS[work] + "sys.exit(3)")
-    lost = "roundel: warning: the exit has cut short 3 of the tasks and steps\n"
+    lost = "roundel: warning: the exit has cut short 3 of the tasks, steps and background calls\n"
     assert (done.returncode, done.stderr) == (3, lost * work.startswith("blocked"))
 
 
@@ -142,6 +142,44 @@ def test_the_exit_runs_what_is_queued():
     runtime.spawn(print, "saved")
     """
     assert_quiet_success(run_python(program), "saved\n" * 2)
+
+
+def test_a_child_of_multiprocessing_runs_and_reports_its_work():
+    program = """
+    import multiprocessing
+    def child():
+        global runtime, kept
+        runtime = roundel.Runtime(workers=1)
+        kept = runtime.spawn(lambda: (time.sleep(0.2), 1 / 0))
+        runtime.spawn(print, "saved")
+    multiprocessing.get_context("fork").Process(target=child).start()
+    """
+    done = run_python(program)
+    assert (done.stdout, done.stderr.count("ZeroDivisionError")) == ("saved\n", 1)
+
+
+def test_the_exit_waits_for_a_rank_that_is_late():
+    program = """
+    comm, (device,) = roundel.Communicator.from_env(), roundel.Runtime().devices
+    time.sleep(1.5 * comm.rank)
+    device.execute(lambda total: os.write(1, b"%d " % total[0]), comm.all_reduce(device.put([1])))
+    if comm.rank == 0:
+        comm.background.send(np.ones(1 << 18), 1)
+    else:
+        time.sleep(0.7)
+        comm.receive(np.zeros(1 << 18), 0)
+    """
+    assert_quiet_success(run_python(program, ranks=2), "2 2 ")
+
+
+def test_ctrl_c_drops_what_is_queued_and_says_so():
+    program = """
+    (device,) = roundel.Runtime().devices
+    for _ in range(5000):
+        device.execute(time.sleep, 0.1)
+    raise KeyboardInterrupt
+    """
+    assert "cut short" in run_python(program).stderr
 
 
 def test_the_exit_does_not_wait_for_work_that_goes_on_for_ever():

@@ -24,6 +24,9 @@ impl Backlog {
     }
 
     pub(super) fn add(&self, cell: &Token) {
+        if cell.is_resolved() {
+            return;
+        }
         // The cell's own token would keep its result alive.
         let (resolver, end) = Token::pending();
         cell.watch(|_| resolver.resolve(()));

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use roundel::__private::prelude::*;
 use roundel::collective::{Op, Route};
 use roundel::task::Token;
+use roundel::task::Token;
 use roundel::{Communicator, Error, Reduce};
 
 use super::argument::{Given, optional};
@@ -18,6 +19,7 @@ use crate::array::Array;
 use crate::buffer::Buffer;
 use crate::cell::{Cell, Value};
 use crate::error::{OrRaise, from_python};
+use crate::exit::Work;
 use crate::wait::{blocking, check_not_reentered, deadline};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -119,6 +121,7 @@ impl Collectives {
             .detach(|| self.comm.run_buffer(&op, handle))
             .or_raise(py)?;
         let ready = result.ready().or_raise(py)?;
+        self.hold_up_exit(&ready);
         let result = input.sibling(py, result)?.unbind();
         match self.backlog.is_some() {
             true => Cell::giving(&ready, result).into_py_any(py),
@@ -130,8 +133,20 @@ impl Collectives {
     fn finish(&self, py: Python<'_>, call: Call) -> PyResult<Py<PyAny>> {
         check_not_reentered(&self.comm).or_raise(py)?;
         match self.backlog {
-            Some(_) => self.hand_out(py, py.detach(|| call.start(&self.comm))),
+            Some(_) => {
+                let cell = py.detach(|| call.start(&self.comm));
+                self.hold_up_exit(cell.token(py)?);
+                self.hand_out(py, cell)
+            }
             None => call.run(py, &self.comm),
+        }
+    }
+
+    /// Other processes may need the call that ends with `end`.
+    fn hold_up_exit(&self, end: &Token) {
+        if !end.is_resolved() && self.comm.spans_processes() {
+            let mut work = Work::call();
+            end.watch(move |_| work.end());
         }
     }
 
@@ -361,6 +376,7 @@ impl Collectives {
         let (data, none) = (Operand::new(py, array, false)?, py.None());
         if self.backlog.is_some() {
             let sending = py.detach(|| self.comm.start_send(to, data));
+            self.hold_up_exit(sending.token());
             return self.hand_out(py, Cell::of_work(sending, |_| Ok(Value::Object(none))));
         }
         blocking(py, || self.comm.send(to, data.as_ref()))?.or_raise(py)?;

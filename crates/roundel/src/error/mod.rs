@@ -1,6 +1,6 @@
 //! The one error type, cheap to clone so that it can travel to everyone who waits.
 
-mod unread;
+pub(crate) mod unread;
 
 use std::any::Any;
 use std::error::Error as StdError;
@@ -69,6 +69,8 @@ struct Details {
     origin: Option<Error>,
     /// If it is the failure of background work.
     watch: Option<unread::Watch>,
+    /// Nobody need read it.
+    is_excused: bool,
 }
 
 impl Error {
@@ -82,6 +84,7 @@ impl Error {
             cause: None,
             origin: None,
             watch: None,
+            is_excused: false,
         }))
     }
 
@@ -132,6 +135,7 @@ impl Error {
             ranks: self.0.ranks.clone(),
             origin: self.0.origin.clone(),
             watch: self.0.watch.clone(),
+            is_excused: self.0.is_excused,
             cause: Some(self.0.cause.clone().unwrap_or_else(|| Arc::new(self))),
         }))
     }

@@ -32,10 +32,10 @@ pub(super) struct Watch {
 
 impl Error {
     /// This error as the outcome of `work`, to be reported unless somebody reads it. If it comes from the
-    /// failure of other work, the two are one failure. Work that was called off has not failed.
+    /// failure of other work, the two are one failure.
     #[cold]
     pub(crate) fn of_work(self, work: &str) -> Self {
-        if self.0.watch.is_some() || self.kind() == ErrorKind::Cancelled {
+        if self.0.watch.is_some() || self.0.is_excused {
             self.leave_unread();
             return self;
         }
@@ -50,16 +50,40 @@ impl Error {
         self.watched_as(failure, false)
     }
 
+    /// As [`Self::of_work`], for a call that its caller may have cancelled.
     #[cold]
     pub(crate) fn of_call(self) -> Self {
-        self.of_work("a background call")
+        match (self.kind(), self.ranks()) {
+            (ErrorKind::Cancelled, []) => self,
+            _ => self.of_work("a background call"),
+        }
+    }
+
+    /// The same for what a task returns. Closing its feed or its runtime is how a task is told to stop.
+    #[cold]
+    pub(crate) fn of_task(self) -> Self {
+        match (self.kind(), self.ranks()) {
+            (ErrorKind::Closed, []) => self,
+            _ => self.of_work("a task"),
+        }
+    }
+
+    /// This error as an outcome that nobody need read. Whoever reads it and then fails has no such excuse.
+    #[cold]
+    pub(crate) fn excused(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_excused = true;
+        self
     }
 
     /// A clone for a reader.
     #[cold]
     pub(crate) fn hand_out(&self) -> Self {
         let Some(Watch { failure, .. }) = &self.0.watch else {
-            return self.clone();
+            let mut error = self.clone();
+            if error.0.is_excused {
+                Arc::make_mut(&mut error.0).is_excused = false;
+            }
+            return error;
         };
         failure.readers.fetch_add(1, Relaxed);
         self.watched_as(failure.clone(), true)
@@ -116,11 +140,16 @@ impl Drop for Failure {
     }
 }
 
+/// Reports the failures that nobody has read so far, for a process that is about to end.
+pub fn report_unread() {
+    FAILURES.live().iter().for_each(|failure| failure.report());
+}
+
 /// Neither `exit` nor the end of `main` drops what is in statics, or on the stacks of other threads.
 #[cfg(all(target_os = "linux", not(miri)))]
 fn report_at_exit() {
     extern "C" fn report() {
-        FAILURES.live().iter().for_each(|failure| failure.report());
+        report_unread();
     }
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.swap(true, Relaxed) {

@@ -52,8 +52,8 @@ pub use group::Group;
 pub(crate) use node::Attendant;
 pub use pending::Pending;
 pub(crate) use pending::{Loan, Withdrawable};
-pub(crate) use pool::without_waking;
 pub use pool::{Pool, PoolBuilder};
+pub(crate) use pool::{is_worker, without_waking};
 #[cfg(not(roundel_loom))]
 pub(crate) use relief::{Relief, with_relief};
 pub use spawner::{Spawner, spawn};

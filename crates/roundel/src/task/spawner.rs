@@ -115,7 +115,7 @@ impl Spawner {
         // A skipped task is dropped inside `catch`, as its captures' destructors may panic.
         let compute = |go: Result<()>| {
             let result = catch("a task", || go.and_then(|()| task()).map(Payload::Own));
-            result.map_err(|error| error.of_work("a task"))
+            result.map_err(Error::of_task)
         };
         let (node, reader) = slot::computed(gate, compute);
         self.schedule(node, inputs);

@@ -15,9 +15,14 @@ pub fn any_pool_is_busy() -> bool {
     pool::directory::pools().values().any(is_busy)
 }
 
+/// Whether a call has been waiting for a while for ranks that are processes.
+pub fn waits_for_other_processes() -> bool {
+    record::waits_for_ranks(true)
+}
+
 /// A call that waits for other ranks has a policy of its own.
 pub(crate) fn has_work_under_way() -> bool {
-    any_pool_is_busy() || record::waits_for_ranks()
+    any_pool_is_busy() || record::waits_for_ranks(false)
 }
 
 #[cold]

@@ -56,6 +56,10 @@ impl Communicator {
         (rank < self.size()).then(|| self.stream.group.placement.host_of(GroupRank::new(rank)))
     }
 
+    pub(crate) fn spans_processes(&self) -> bool {
+        self.stream.group.place.between_processes
+    }
+
     pub(super) fn policy(&self) -> &WaitPolicy {
         &self.stream.group.policy
     }

@@ -100,7 +100,7 @@ impl Engine {
         deadline: Option<Instant>,
     ) -> bool {
         let host = &self.job.host;
-        if host.home.is_elsewhere() {
+        if host.home.is_elsewhere() || is_done() {
             return false;
         }
         let is_hurried = deadline.is_some_and(|at| at < Instant::now() + TIME_FOR_HEAVY_STEPS);
@@ -132,9 +132,8 @@ impl Engine {
             self.settle(&mut results, &mut pass, stream);
             self.run_errands(&mut pass);
         }
-        if background.has_calls() {
-            stream.map_or_else(|| self.advance(true), |stream| stream.advance(true));
-        }
+        // Others have left their steps to this thread, even those that are for no call.
+        stream.map_or_else(|| self.advance(true), |stream| stream.advance(true));
         !goes_on
     }
 }

@@ -82,7 +82,7 @@ impl Engine {
             .lock()
             .busy
             .values()
-            .filter(|stream| stream.group.team.words().background.is_unattended())
+            .filter(|stream| stream.is_busy())
             .cloned()
             .collect()
     }
@@ -149,10 +149,10 @@ impl Engine {
             let (streams, mut streamed) = (self.busy_streams(), false);
             with_relief(&relief, || {
                 // A thread that waits for a call is taking its steps, and may need this core.
-                let is_driven = words.background.has_calls() && !words.background.is_unattended();
-                streamed = !is_driven && self.advance(false);
+                streamed = !words.background.is_driven() && self.advance(false);
                 for stream in &streams {
-                    streamed |= stream.advance(false);
+                    streamed |=
+                        !stream.group.team.words().background.is_driven() && stream.advance(false);
                     stream.keep_time_of_issued();
                 }
             });

@@ -31,7 +31,7 @@ use super::group::{Group, Invitation, Job};
 use super::memory::{Gone, Inbox, Pass, Words, corrupt};
 use super::op::{Direction, GroupRank, JobRank, LocalRank, Received, Route, Transfer, note, rank};
 use super::pending::{Call, Results};
-use crate::{DType, Error, Result};
+use crate::{DType, Error, ErrorKind, Result};
 
 /// A call's number among those of its rank. Later calls have higher ones.
 pub(crate) type Ticket = u64;
@@ -315,7 +315,13 @@ impl Mailbox {
             folder.tickets.remove(&ticket);
             mark_transferring(!folder.tickets.is_empty(), &folder.group);
         }
-        step.results.finish(entry.call, outcome);
+        // A receive that was only standing by has missed nothing if its source has gone.
+        let is_standing = !entry.is_send() && entry.waiters == 0 && entry.state == State::Unmatched;
+        let excuse = |error: Error| match is_standing && error.kind() == ErrorKind::Abandoned {
+            true => error.excused(),
+            false => error,
+        };
+        step.results.finish(entry.call, outcome.map_err(excuse));
     }
 
     /// Does what can be done without waiting.

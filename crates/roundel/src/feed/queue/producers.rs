@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use super::{Queue, Senders};
+use crate::task::is_worker;
 use crate::task::stall::has_work_under_way;
 use crate::wait::registry::add_member;
 use crate::wait::stall::Stall;
 use crate::{Error, ErrorKind};
 
 thread_local! {
-    /// Dropped when the thread ends.
-    static LIFE: Arc<()> = Arc::new(());
+    /// Dropped when the thread ends. A pool's worker outlives its tasks, and so has none.
+    static LIFE: Option<Arc<()>> = (!is_worker()).then(Arc::default);
 }
 
 #[derive(Default)]
@@ -122,17 +123,20 @@ impl Queue {
     #[cold]
     pub(super) fn look_for_producer(&self, stall: Stall, has_warned: &Cell<bool>) {
         let (name, policy) = (&self.settings.name, &self.settings.sender_policy);
-        let have_ended =
-            || (self.senders.lock().threads.iter()).all(|life| life.strong_count() == 0);
-        let is_unused = || self.senders.lock().threads.is_empty();
+        let has_sender = || {
+            let own = LIFE
+                .try_with(|life| life.as_ref().map(Arc::as_ptr))
+                .ok()
+                .flatten();
+            let threads = &self.senders.lock().threads;
+            threads
+                .iter()
+                .any(|life| life.strong_count() != 0 && Some(life.as_ptr()) != own)
+        };
         let why = if policy.warns_by(stall.waited) && self.producer_has_panicked() {
             ""
-        } else if !policy.warns_by(stall.idle) || !have_ended() {
-            return;
-        } else if !is_unused() {
-            ", and every thread that sent one has ended"
-        } else if !has_work_under_way() {
-            ", and no thread has ever sent one"
+        } else if policy.warns_by(stall.idle) && !has_sender() && !has_work_under_way() {
+            ", no task is running, and no other thread is left that has sent one"
         } else {
             return;
         };
@@ -150,7 +154,9 @@ impl Queue {
 fn note_thread(threads: &mut Vec<Weak<()>>) {
     // A thread whose locals have gone is ending already.
     let _ = LIFE.try_with(|life| {
-        if !threads.iter().any(|it| it.as_ptr() == Arc::as_ptr(life)) {
+        if let Some(life) = life
+            && !threads.iter().any(|it| it.as_ptr() == Arc::as_ptr(life))
+        {
             add_member(threads, Arc::downgrade(life));
         }
     });

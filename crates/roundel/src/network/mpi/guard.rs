@@ -49,16 +49,26 @@ pub(super) fn call<H: Handle>(
     call: impl FnOnce() -> c_int,
 ) -> Result<()> {
     let _turn = TURNS.get().map(Mutex::lock);
-    let _inside = Counted::new(&INSIDE);
+    let _inside = enter();
     check_open()?;
-    let code = as_ours(connects, call);
+    REFUSAL.set(None);
+    calls.check(name, as_ours(connects, call))
+}
+
+/// Whether UCX has refused a send in this thread's last call. In any but a send, that may be the program's.
+pub(super) fn check_not_refused() -> Result<()> {
     let refused = |status| {
         Error::new(
             ErrorKind::System,
-            format!("{name} failed with code {status} from UCX"),
+            format!("MPI_Isend failed with code {status} from UCX"),
         )
     };
-    (REFUSAL.take()).map_or_else(|| calls.check(name, code), |status| Err(refused(status)))
+    REFUSAL.take().map(refused).map_or(Ok(()), Err)
+}
+
+/// Keeps MPI from being finalised until the result is dropped.
+pub(super) fn enter() -> impl Sized {
+    Counted::new(&INSIDE)
 }
 
 /// For the calls that start and end MPI.
@@ -97,8 +107,10 @@ pub(super) fn install<H: Handle>(calls: &Calls<H>, finalise: extern "C" fn() -> 
     // SAFETY: those are the types of the functions, in every library that has them.
     ORIGINALS.get_or_init(|| unsafe { std::mem::transmute(calls.inner) });
     let ours = [report_error as *const (), ucx_send as _, ucx_progress as _];
-    let is_fabric =
-        |file: &[u8]| file.ends_with(b"-fi.so") || file.windows(9).any(|it| it == b"libfabric");
+    let is_fabric = |path: &[u8]| {
+        let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+        name.ends_with(b"-fi.so") || name.starts_with(b"libfabric")
+    };
     let choose = |file: &[u8], name: &[u8], address| match name {
         b"connect" if is_fabric(file) => Some(connect as *const () as usize),
         _ if address == calls.finalize as usize => Some(finalise as usize),

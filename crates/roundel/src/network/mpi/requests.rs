@@ -50,6 +50,7 @@ impl<H: Handle> Comm<H> {
         // SAFETY: the request keeps the packet.
         let send = || unsafe { send(start, len, H::BYTE, to, tag, self.handle, &mut handle) };
         guard::call(self.calls, "MPI_Isend", connects, send)?;
+        guard::check_not_refused()?;
         Ok(Sending(handle, ManuallyDrop::new(packet)))
     }
 

@@ -81,7 +81,10 @@ fn start_thread<H: Handle>(
     detach("roundel-mpi", move || {
         let ours = !calls.is_initialized();
         guard::install(calls, finalise_for_the_program);
-        let session = guard::as_ours(usize::MAX, || initialise(calls, ours, place, own_policy));
+        let session = guard::as_ours(usize::MAX, || {
+            let _inside = guard::enter();
+            initialise(calls, ours, place, own_policy)
+        });
         guard::install(calls, finalise_for_the_program);
         if !ours || session.is_err() {
             return drop(report.send(session));
@@ -171,8 +174,11 @@ extern "C" fn return_error<H>(_: *mut H, _: *mut c_int) {}
 
 /// Ends this process's own session, if it has one. Returns whether MPI can be finalised.
 fn end() -> bool {
-    let (session, mut met) = (SESSION.get().filter(|_| check_home().is_ok()), false);
-    contain(|| met = session.is_none_or(|session| session.end()));
+    let mut met = false;
+    // With no session, a thread may still be waiting in MPI for the others to join.
+    contain(|| {
+        met = check_home().is_err() || SESSION.get().map_or_else(guard::close, |it| it.end())
+    });
     met
 }
 

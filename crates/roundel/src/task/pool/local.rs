@@ -283,6 +283,10 @@ pub(in crate::task) fn help(awaited: &Node) {
     }
 }
 
+pub(crate) fn is_worker() -> bool {
+    Local::get().is_some_and(|local| !local.guest)
+}
+
 /// Whether this thread is a worker whose pool has tasks waiting.
 pub(in crate::task) fn is_needed() -> bool {
     Local::get().is_some_and(|local| !local.guest && local.pool.queues.has_work())

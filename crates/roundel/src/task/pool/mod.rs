@@ -20,8 +20,8 @@ use std::thread::JoinHandle;
 
 #[cfg(all(target_os = "linux", not(any(roundel_loom, miri))))]
 pub(super) use self::local::forget_inherited;
-pub(crate) use self::local::without_waking;
 pub(super) use self::local::{help, is_needed, release, submit, while_blocked};
+pub(crate) use self::local::{is_worker, without_waking};
 use self::queues::Queues;
 use self::sleep::{Duty, Sleep};
 pub(super) use self::stack::WORKER_STACK;

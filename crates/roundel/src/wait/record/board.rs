@@ -108,11 +108,15 @@ pub(crate) fn open() {
 }
 
 /// Whether a wait of this process for other ranks is on the record.
-pub(crate) fn waits_for_ranks() -> bool {
+pub(crate) fn waits_for_ranks(only_processes: bool) -> bool {
     let read =
         |words: &Words| bytemuck::cast::<_, Slot>(words.each_ref().map(|it| it.load(Relaxed)));
     let used = with_board(|board| Some(&board.slots[1..board.header.slots as usize]));
-    used.is_some_and(|slots| slots.iter().any(|words| read(words).waits_for_ranks()))
+    used.is_some_and(|slots| {
+        slots
+            .iter()
+            .any(|words| read(words).waits_for_ranks(only_processes))
+    })
 }
 
 /// A record, which is on the board until this is dropped.

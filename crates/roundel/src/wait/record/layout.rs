@@ -58,7 +58,8 @@ pub(super) struct Slot {
 
 const _: () = assert!(SLOT_BYTES == 512);
 
-/// The last of the flags.
+/// The first and the last of the flags.
+const BETWEEN_PROCESSES: u32 = 1;
 const UNAWAITED: u32 = 1 << 4;
 
 const KINDS: [Kind; 7] = [
@@ -103,10 +104,11 @@ impl Header {
 
 impl Slot {
     /// Whether it holds a wait for other ranks, and somebody cares for that to end.
-    pub(super) fn waits_for_ranks(&self) -> bool {
+    pub(super) fn waits_for_ranks(&self, only_processes: bool) -> bool {
         let kinds = [Kind::Collective, Kind::Send, Kind::Receive, Kind::Meeting];
         self.checksum != 0
             && self.flags & UNAWAITED == 0
+            && (self.flags & BETWEEN_PROCESSES != 0 || !only_processes)
             && kinds.iter().any(|&kind| kind as u32 == self.kind)
     }
 

@@ -6,7 +6,7 @@ use super::Record;
 
 pub(crate) fn open() {}
 
-pub(crate) fn waits_for_ranks() -> bool {
+pub(crate) fn waits_for_ranks(_: bool) -> bool {
     false
 }
 

@@ -25,6 +25,12 @@ impl Background {
         self.0.load(Relaxed) & !DRIVEN != 0
     }
 
+    /// If so, the driver takes a step after this.
+    pub(crate) fn is_driven(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) & DRIVEN != 0
+    }
+
     /// Whether a step that has become possible is taken only if some thread is told.
     #[inline]
     pub(crate) fn is_unattended(&self) -> bool {
