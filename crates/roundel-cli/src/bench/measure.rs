@@ -11,7 +11,7 @@ use super::pattern::Recipe;
 use roundel::Result;
 use roundel::collective::Communicator;
 use roundel::tensor::{DType, Reduce};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 /// Contenders take up to this many turns, so that a change in the machine's load touches them all.
 const MOST_TURNS: usize = 20;
@@ -126,11 +126,6 @@ struct Rank<'a> {
     options: &'a Options,
 }
 
-/// A clock that all the processes of a host share.
-fn nanoseconds() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
-}
-
 impl Rank<'_> {
     /// Makes `checked` calls whose whole result is checked, then `timed` ones, where only the last
     /// element is: a rank that checked more would take a core from those still being timed.
@@ -197,15 +192,20 @@ impl Rank<'_> {
         }
         let start;
         if self.options.started {
-            start = nanoseconds();
+            start = SystemTime::now();
             memory = case.start(group, memory)?;
         } else {
             let [input, output] = memory.each_mut().map(Memory::as_mut);
-            start = nanoseconds();
+            start = SystemTime::now();
             case.call(group, input, output)?;
         }
-        let (end, origin) = (nanoseconds(), if late.is_some() { 0 } else { start });
-        *times = [start, end].map(|time| time.saturating_sub(origin));
+        // All the processes of a host share this clock.
+        let (end, origin) = (
+            SystemTime::now(),
+            if late.is_some() { UNIX_EPOCH } else { start },
+        );
+        *times = [start, end]
+            .map(|time| time.duration_since(origin).unwrap_or_default().as_nanos() as u64);
         Ok(memory)
     }
 }

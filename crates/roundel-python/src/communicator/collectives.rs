@@ -7,7 +7,6 @@ use pyo3::prelude::*;
 use roundel::__private::prelude::*;
 use roundel::collective::{Op, Route};
 use roundel::task::Token;
-use roundel::task::Token;
 use roundel::{Communicator, Error, Reduce};
 
 use super::argument::{Given, optional};
