@@ -21,8 +21,6 @@ use crate::collective::op::{Blocks, GroupRank, Kind, Plan, piece};
 use crate::network::{MAX_PAYLOAD, Room};
 use crate::tensor::Partial;
 
-/// A rail with less than this costs more in packets than it saves.
-const LEAST_PER_RAIL: usize = 32 << 10;
 /// A rail is cut into this many steps, if that leaves the pieces at least [`FAIR_PIECE`] long.
 const STEPS: usize = 4;
 /// A shorter piece loses more to the cost of a packet than it gains by overlapping.
@@ -82,7 +80,8 @@ impl<'a> Rails<'a> {
         let count = if has_blocks {
             placement.fullest
         } else {
-            (wide / LEAST_PER_RAIL).clamp(1, placement.fullest)
+            // A rail with less than a packet costs more in packets than it saves.
+            (wide / group.job.packet_bytes()).clamp(1, placement.fullest)
         };
         let (per_rail, parts) = if has_blocks {
             (wide * hosts, hosts)

@@ -190,7 +190,7 @@ impl Job {
 
     /// The most bytes of a long message that go in one packet.
     pub(crate) fn packet_bytes(&self) -> usize {
-        (self.endpoint().network().best_packet()).clamp(MAX_PAYLOAD / 16, MAX_PAYLOAD)
+        (self.endpoint().network().best_packet()).clamp(MAX_PAYLOAD / 32, MAX_PAYLOAD)
     }
 
     pub(super) fn send(&self, to: JobRank, what: What, words: Words, payload: &[u8]) -> Result<()> {

@@ -82,7 +82,7 @@ impl Network for Wire {
 
     /// Short, so that a call of modest size takes several steps.
     fn best_packet(&self) -> usize {
-        0
+        64 << 10
     }
 }
 

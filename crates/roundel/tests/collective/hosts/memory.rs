@@ -92,6 +92,11 @@ impl Network for Wire {
         Ok(())
     }
 
+    /// Short ones make small calls take every rail.
+    fn best_packet(&self) -> usize {
+        32 << 10
+    }
+
     fn poll(&self) -> Activity {
         if self.mode == Mode::Immediate {
             return Activity::Automatic;
