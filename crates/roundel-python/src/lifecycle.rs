@@ -116,9 +116,12 @@ pub(crate) fn call<'py>(
         }
     }
     let keywords = keywords.map_or(std::ptr::null_mut(), Bound::as_ptr);
+    // PyO3 declares the same function as one that cannot unwind, and the compiler may take its word.
+    let call: unsafe extern "C-unwind" fn(Object, Object, Object) -> Object =
+        std::hint::black_box(PyObject_Call);
     let guard = SleepOnUnwind;
     // SAFETY: the thread is attached, and the objects are alive and have the types that it takes.
-    let result = unsafe { PyObject_Call(function.as_ptr(), arguments.as_ptr(), keywords) };
+    let result = unsafe { call(function.as_ptr(), arguments.as_ptr(), keywords) };
     std::mem::forget(guard);
     // SAFETY: a call gives a new reference, or null with an exception set.
     unsafe { Bound::from_owned_ptr_or_err(function.py(), result) }

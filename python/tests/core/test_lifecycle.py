@@ -39,7 +39,7 @@ def test_ctrl_c_ends_every_wait():
     full, few = roundel.Infeed(budget=64), roundel.Infeed()
     full.push(1)
     ranks = [roundel.Communicator.threads(2) for _ in range(3)]
-    ranks[2][0].background.barrier()
+    unmatched = ranks[2][0].background.barrier()
     waits = {
         "pop": roundel.Outfeed().pop,
         "push": lambda: full.push(1),
@@ -66,6 +66,7 @@ def test_ctrl_c_ends_every_wait():
         except KeyboardInterrupt:
             pass
     gate.set_result(None)
+    assert isinstance(unmatched.exception(), roundel.CancelledError)
     try:
         ranks[0][1].barrier()
     except roundel.CancelledError as error:
