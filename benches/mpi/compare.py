@@ -62,7 +62,8 @@ def compare(
     """Runs the contenders in turns. The peers make as many calls as Roundel did."""
     ours, theirs = COLLECTIVES[collective]
     bench: Command = [
-        *(TARGET / "release" / "roundel", "bench", *ours, "--json"),
+        TARGET / "release" / "roundel",
+        *("bench", *ours, "--json"),
         *("--ranks", str(ranks), "--sizes", options.sizes),
     ]
     has_floor = collective == "all-reduce" and ranks == 2 <= options.cores
