@@ -10,6 +10,7 @@ use crate::collective::algorithm::Running;
 use crate::collective::memory::{Background, Held, Pass};
 use crate::collective::op::{Op, Received};
 use crate::collective::pending::{Call, Clock, Results};
+use crate::error::contain;
 use crate::wait::Wait;
 
 /// A waiter with less time than this leaves heavy steps to the progress thread, so as to keep its deadline.
@@ -44,8 +45,8 @@ impl Stream {
             (Some((rounds, memory, outcome)), _) => {
                 queue.rounds = Some(rounds);
                 let is_marked = holder.release(0);
-                self.engine
-                    .finish_unseen(memory, outcome.map(|()| Received::NOTHING));
+                // Nobody is waiting yet, but this may drop values of the user's.
+                contain(|| memory.finish(outcome.map(|()| Received::NOTHING)));
                 if is_marked {
                     self.step(&mut pass);
                 }
@@ -113,16 +114,12 @@ impl Engine {
         let mut goes_on = true;
         while goes_on && !is_done() && background.has_calls() {
             let mut results = Results::default();
-            // Whether it has stopped for something that may run the user's code, which may block.
+            // It stops for anything that may run the user's code. After any progress it spins anew.
             let mut poll = || {
                 step(&mut pass, &mut results);
-                let has_duties = results.has_news() || !pass.errands.is_empty();
-                (has_duties
-                    || pass.deferred
-                    || is_done()
-                    || is_late()
-                    || std::mem::take(&mut pass.streamed))
-                .then(|| has_duties || pass.deferred || is_done() || is_late())
+                let has_duties = results.has_news() || !pass.errands.is_empty() || pass.deferred;
+                let stops = has_duties || is_done() || is_late();
+                (stops || std::mem::take(&mut pass.streamed)).then_some(stops)
             };
             let mut wait = Wait::new(deadline).on_own_core(!host.shares_cores);
             let spin = || std::iter::from_fn(|| wait.without_parking(&mut poll)).any(|stops| stops);

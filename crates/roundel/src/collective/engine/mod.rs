@@ -278,12 +278,6 @@ impl Engine {
         }
     }
 
-    /// Ends a call before its caller has it. That may still drop values of the user's.
-    #[inline]
-    fn finish_unseen(&self, memory: Held, outcome: Result<Received>) {
-        contain(|| memory.finish(outcome));
-    }
-
     /// Where the blocked callers of `stream`, or else of the mailbox, may be parked.
     fn signals<'a>(&'a self, stream: Option<&'a Stream>) -> impl Iterator<Item = &'a Signal> {
         let team = stream.map(|stream| &stream.group.team);

@@ -111,7 +111,10 @@ impl<H: Handle> Comm<H> {
     }
 
     /// The source and tag of a packet that no receive has matched.
-    pub(super) fn unmatched(&self) -> Result<Option<(c_int, c_int)>> {
+    ///
+    /// Over libfabric this is not for a running job: MPICH leaves a request on its stack, to be completed
+    /// later, if it meets another's error meanwhile.
+    fn unmatched(&self) -> Result<Option<(c_int, c_int)>> {
         let (probe, mut found, mut status) = (self.calls.probe, 0, Status::default());
         // SAFETY: it only writes its last two arguments.
         let probe = || unsafe {

@@ -48,10 +48,11 @@ const STALE_AFTER: Duration = Duration::from_millis(100);
 const MAX_DIALS: u32 = 32;
 /// A peer is lost once so many connections in a row have failed.
 const TRIES: usize = 100;
-/// The receives double, up to so many times, when a packet has waited [`STUCK_AFTER`] for one.
+/// Packets that a stopped peer has half sent can take up every receive. So there are more while an answer
+/// is [`STUCK_AFTER`] late.
 const POSTED: usize = 8;
-const MAX_DOUBLINGS: u32 = 7;
-const STUCK_AFTER: Duration = Duration::from_millis(50);
+const POSTED_WHEN_STUCK: usize = 64;
+const STUCK_AFTER: Duration = Duration::from_millis(200);
 /// How long a process is idle before it asks, and half as long again as it has had no answer.
 const ASK_AFTER: Duration = Duration::from_secs(1);
 
@@ -79,9 +80,7 @@ struct State<H> {
     busy: BTreeSet<usize>,
     last_dial: Option<Instant>,
     receives: Receives<H>,
-    doublings: u32,
-    /// Since when no receive has ended, and MPI has not been probed.
-    quiet_since: Option<Instant>,
+    is_stuck: bool,
     /// Since when nothing has been delivered or asked.
     idle_since: Option<Instant>,
     /// An error that may belong to any request.
@@ -257,11 +256,16 @@ impl<H: Handle> Wire<H> {
 
     /// Delivers what has come, if anything has.
     fn receive(&self, state: &mut State<H>, port: &Port) -> Result<bool> {
-        (self.comm).post(&mut state.receives, POSTED << state.doublings)?;
-        let Some((from, tag, room)) = self.comm.take(&mut state.receives)? else {
-            return self.idle(state).map(|()| false);
+        let count = if state.is_stuck {
+            POSTED_WHEN_STUCK
+        } else {
+            POSTED
         };
-        state.quiet_since = None;
+        self.comm.post(&mut state.receives, count)?;
+        let Some((from, tag, room)) = self.comm.take(&mut state.receives)? else {
+            self.idle(state);
+            return Ok(false);
+        };
         let (peer, number) = (state.peers.entry(from).or_default(), tag % NUMBERS);
         match tag - number {
             _ if peer.is_lost => return Ok(true),
@@ -287,21 +291,14 @@ impl<H: Handle> Wire<H> {
         Ok(true)
     }
 
-    fn idle(&self, state: &mut State<H>) -> Result<()> {
-        let now = Instant::now();
-        if now - *state.quiet_since.get_or_insert(now) < STUCK_AFTER {
-            return Ok(());
-        }
-        state.quiet_since = Some(now);
-        let is_stuck = state.doublings < MAX_DOUBLINGS && self.comm.unmatched()?.is_some();
-        state.doublings += u32::from(is_stuck);
-        let mut silent_since = self.silent_since.lock();
+    fn idle(&self, state: &mut State<H>) {
+        let (now, mut silent_since) = (Instant::now(), self.silent_since.lock());
         let silence = now - silent_since.unwrap_or(now);
+        state.is_stuck = silence > STUCK_AFTER;
         if now - *state.idle_since.get_or_insert(now) > ASK_AFTER + silence / 2 {
             (state.idle_since, *silent_since) = (None, Some(now - silence));
             self.queue.lock().push((self.watched, None));
         }
-        Ok(())
     }
 }
 
