@@ -1,6 +1,7 @@
 """Garbage collection, and Ctrl-C, exit and fork, each in an interpreter of its own."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -131,7 +132,11 @@ EXITS = {
 def test_the_interpreter_exits_cleanly_with(work):
     done = run_python(EXITS[work] + "sys.exit(3)")
     lost = "roundel: warning: the exit has cut short 3 of the tasks, steps and background calls\n"
-    assert (done.returncode, done.stderr) == (3, lost * work.startswith("blocked"))
+    said = done.stderr
+    if work.startswith("collectives"):
+        # Nobody matches the barrier, which fails if its peer is dropped before the process ends.
+        said = re.sub(r".* nobody read its result: rank [01] has left: .*\n", "", said)
+    assert (done.returncode, said) == (3, lost * work.startswith("blocked"))
 
 
 def test_the_exit_runs_what_is_queued():
