@@ -283,7 +283,8 @@ fn small_sends_end_at_once_until_64_mib_are_waiting() {
     let message: Arc<[u8]> = vec![7; 8192].into();
     let send = |_| sender.start_send(1, message.clone());
     let sends: Vec<_> = (0..8300).map(send).collect();
-    assert!(sends[..8192].iter().all(|send| send.token().is_resolved()));
+    // They need no receiver, but the progress thread may have taken some over, and be behind.
+    assert!(sends[..8192].iter().all(|send| send.token().wait().is_ok()));
     assert!(!sends.last().unwrap().token().is_resolved());
 
     let other_tag = sender.start_send(Route::rank(1).tag(1), [0u8; 0]);
