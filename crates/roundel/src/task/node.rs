@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::sync::Weak;
 use std::time::Instant;
 
 use super::core::Core;
@@ -59,6 +60,13 @@ pub(crate) trait Attendant: Send + Sync + 'static {
     /// Does the work on a waiter's thread until `is_done`. Returns whether it has spun in vain, so that
     /// the waiter should park at once.
     fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool;
+}
+
+/// For a producer that does not count its waiters, and that the cell must not keep alive.
+impl<A: Attendant> Attendant for Weak<A> {
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+        self.upgrade().is_some_and(|it| it.drive(is_done, deadline))
+    }
 }
 
 /// Proof of having won [`Node::claim`], so that no other thread is running this task.

@@ -95,9 +95,7 @@ impl Attendant for PostedReceive {
     }
 
     fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
-        self.engine
-            .upgrade()
-            .is_some_and(|engine| engine.drive(is_done, deadline))
+        self.engine.drive(is_done, deadline)
     }
 }
 

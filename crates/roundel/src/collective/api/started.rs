@@ -1,13 +1,11 @@
 //! The asynchronous calls, which own their memory until they end, and the calls on lists of blocks.
 
-use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::sync::Arc;
 
 use super::Communicator;
-use crate::collective::engine::{Engine, Stream};
 use crate::collective::memory::{Held, Operands, Owner};
 use crate::collective::op::{Kind, Op, Received, Route, Transfer};
-use crate::task::{Attendant, Loan, Pending, Token};
+use crate::task::{Loan, Pending, Token};
 use crate::tensor::Element;
 use crate::{Error, Result};
 
@@ -57,31 +55,7 @@ fn hold_or_refuse<M: Send + 'static>(
     held
 }
 
-struct Collectives(Weak<Stream>);
-
-impl Attendant for Collectives {
-    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
-        self.0
-            .upgrade()
-            .is_some_and(|stream| stream.drive(is_done, deadline))
-    }
-}
-
-struct Sends(Weak<Engine>);
-
-impl Attendant for Sends {
-    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
-        self.0
-            .upgrade()
-            .is_some_and(|engine| engine.drive(is_done, deadline))
-    }
-}
-
 impl Communicator {
-    fn collectives(&self) -> Collectives {
-        Collectives(Arc::downgrade(&self.stream))
-    }
-
     /// Starts any collective from `input` to `output`, and returns without waiting for other ranks.
     ///
     /// The call takes its place in the rank's order now, and goes on while the caller does other
@@ -92,7 +66,7 @@ impl Communicator {
         I: AsRef<[T]> + Send + 'static,
         O: AsMut<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::attended((input, output), self.collectives());
+        let (loan, pending) = Pending::attended((input, output), Arc::downgrade(&self.stream));
         let borrow: Borrow<(I, O)> =
             |(input, output)| Operands::apart(I::as_ref(input), output.as_mut());
         self.stream.start(op, hold(loan, borrow, |_, _| ()));
@@ -105,7 +79,7 @@ impl Communicator {
         T: Element,
         M: AsMut<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::attended(data, self.collectives());
+        let (loan, pending) = Pending::attended(data, Arc::downgrade(&self.stream));
         self.stream.start(
             op,
             hold(loan, |data| Operands::in_place(data.as_mut()), |_, _| ()),
@@ -119,7 +93,7 @@ impl Communicator {
         T: Element,
         M: AsRef<[T]> + Send + 'static,
     {
-        let (loan, pending) = Pending::attended(data, Sends(Arc::downgrade(&self.stream.engine)));
+        let (loan, pending) = Pending::attended(data, Arc::downgrade(&self.stream.engine));
         let memory = hold(
             loan,
             |data| Operands::apart(M::as_ref(data), &mut []),
@@ -188,7 +162,7 @@ impl Communicator {
         O: AsMut<[T]> + Send + 'static,
     {
         let ((loan, pending), (tell, told), given) = (
-            Pending::attended((inputs, outputs), self.collectives()),
+            Pending::attended((inputs, outputs), Arc::downgrade(&self.stream)),
             std::sync::mpsc::channel(),
             op.clone(),
         );

@@ -11,6 +11,7 @@ use crate::collective::memory::{Background, Held, Pass};
 use crate::collective::op::{Op, Received};
 use crate::collective::pending::{Call, Clock, Results};
 use crate::error::contain;
+use crate::task::Attendant;
 use crate::wait::Wait;
 
 /// A waiter with less time than this leaves heavy steps to the progress thread, so as to keep its deadline.
@@ -67,9 +68,11 @@ impl Stream {
         self.engine.run_errands(&mut pass);
         Ok(())
     }
+}
 
+impl Attendant for Stream {
     /// As [`Engine::drive`], for the group's collectives.
-    pub(crate) fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
         let step = |pass: &mut Pass, results: &mut Results| {
             let round = self.group.team.round();
             self.step_once(pass, results);
@@ -83,15 +86,17 @@ impl Stream {
     }
 }
 
-impl Engine {
+impl Attendant for Engine {
     /// Takes the steps of the rank's sends and receives until `is_done`, or for as long as a blocking call
     /// would go before it parks. Returns whether it has.
-    pub(crate) fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
+    fn drive(&self, is_done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
         let step = |pass: &mut Pass, results: &mut Results| self.step_once(pass, results);
         let background = &self.job.host.words().background;
         self.job.network.is_none() && self.drive_with(background, None, step, is_done, deadline)
     }
+}
 
+impl Engine {
     fn drive_with(
         &self,
         background: &Background,

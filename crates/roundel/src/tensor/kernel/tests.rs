@@ -153,13 +153,17 @@ fn every_path_gives_the_bits_of_a_serial_loop() {
     }
 }
 
-#[test]
-fn every_pair_of_8_bit_floats_is_reduced_exactly() {
+fn every_pair_of_bytes() -> [Vec<u128>; 2] {
     let pairs = || 0..1u128 << 16;
-    let sources = [
+    [
         pairs().map(|pair| pair >> 8).collect(),
         pairs().map(|pair| pair & 0xff).collect(),
-    ];
+    ]
+}
+
+#[test]
+fn every_pair_of_8_bit_floats_is_reduced_exactly() {
+    let sources = every_pair_of_bytes();
     for dtype in [DType::F8E4M3FN, DType::F8E5M2] {
         for reduce in ARITHMETIC {
             expect_serial(dtype, reduce, &sources, &[0, 1]);
@@ -435,11 +439,7 @@ fn integers() -> impl Iterator<Item = DType> {
 
 #[test]
 fn every_pair_of_bytes_is_averaged_exactly() {
-    let pairs = || 0..1u128 << 16;
-    let sources = [
-        pairs().map(|pair| pair >> 8).collect(),
-        pairs().map(|pair| pair & 0xff).collect(),
-    ];
+    let sources = every_pair_of_bytes();
     for dtype in integers().filter(|dtype| dtype.host_bytes() == 1) {
         expect_serial(dtype, Reduce::Average, &sources, &[0, 1]);
     }
