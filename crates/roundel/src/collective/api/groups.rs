@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::Communicator;
 use crate::collective::engine::{Stream, WATCH_INTERVAL, Watch};
-use crate::collective::group::{Group, Invitation, Placement};
+use crate::collective::group::{Group, Invitation, Job, Placement};
 use crate::collective::memory::Operands;
 use crate::collective::message::Request;
 use crate::collective::op::{GroupRank, JobRank, Kind, Op, digest, rank};
@@ -219,7 +219,7 @@ impl Communicator {
             group
                 .peers()
                 .find(never_came)
-                .map(|rank| has_left(placement, rank))
+                .map(|rank| has_left(job, placement, rank))
         };
         let watch = || blamed().or_else(|| (began.elapsed() >= WATCH_INTERVAL).then(absent)?);
         self.stream
@@ -314,7 +314,7 @@ impl Communicator {
             // What was sent before the trouble is still read.
             let trouble = watch().or_else(|| {
                 job.has_left(placement.member(inviter))
-                    .then(|| has_left(placement, inviter))
+                    .then(|| has_left(job, placement, inviter))
             });
             match trouble {
                 Some(_) => engine.advance_after(|_, _| ()),
@@ -437,11 +437,14 @@ fn guests(placement: &Placement, rank: GroupRank) -> impl Iterator<Item = GroupR
         .filter(move |_| rank == placement.leader(host))
 }
 
-fn has_left(placement: &Placement, rank: GroupRank) -> Error {
-    let message = format!(
-        "{} has left the job, or died, without making the group",
-        placement.member(rank)
-    );
+/// A death can be seen here before it has failed the parent group.
+fn has_left(job: &Job, placement: &Placement, rank: GroupRank) -> Error {
+    let member = placement.member(rank);
+    let how = match job.local(member).is_some_and(|it| job.host.has_died(it)) {
+        true => "has died",
+        false => "has left the job, or died,",
+    };
+    let message = format!("{member} {how} without making the group");
     Error::new(ErrorKind::Abandoned, message).with_ranks([rank.index()])
 }
 

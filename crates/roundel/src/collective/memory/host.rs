@@ -369,4 +369,13 @@ impl Host {
             Space::Processes(processes) => processes.has_ended(rank),
         }
     }
+
+    /// Whether its process has ended other than by exiting.
+    pub(crate) fn has_died(&self, rank: LocalRank) -> bool {
+        match &self.space {
+            Space::Threads(_) => false,
+            #[cfg(target_os = "linux")]
+            Space::Processes(processes) => processes.has_ended(rank) && !processes.has_exited(rank),
+        }
+    }
 }
